@@ -1,0 +1,101 @@
+"""What a device must provide. Every op in seqkit is written over these few calls."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from .formula import Formula
+from .program import Program
+from .segments import Segments
+
+Array = Any
+"""A C-contiguous array on the device. Callers use `shape`, `dtype` and `reshape`, and nothing else."""
+
+Packed = Any
+"""A matrix in whatever layout the device's product reads fastest."""
+
+Shape = tuple[int, ...]
+
+
+class Loop(Protocol):
+    """A compiled `Program`."""
+
+    def __call__(
+        self,
+        steps: Segments,
+        buffers: Sequence[Array | Packed],
+        extents: Sequence[Segments],
+        reverse: bool,
+        path: str,
+    ) -> None:
+        """Run the program once for each row of `steps`, each sequence's rows in order or in reverse.
+
+        buffers  one per `program.buffers`; the program's stores write into them
+        extents  for each ragged buffer in turn, how its rows divide among steps or sequences
+        path     "sequence", "batch" or "auto"; all three give the same bits
+        """
+
+
+class Backend(Protocol):
+    """Kernels trust their arguments: seqkit checks shapes, dtypes and ids first.
+
+    Results are new arrays, and any axis may be empty. The order of a sum may depend on the sizes that
+    are summed over, but never on the number of rows or segments, nor on the number of threads.
+    """
+
+    name: str
+
+    def set_num_threads(self, count: int) -> None:
+        """How many host threads the kernels may use."""
+
+    def from_host(self, array: np.ndarray) -> Array:
+        """The array on this device, without a copy if it can be used where it is."""
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """The array in host memory, without a copy if it is there already."""
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> Array:
+        """An uninitialised array."""
+
+    def broadcast(self, x: Array, shape: Shape) -> Array:
+        """A copy of `x`, stretched to `shape`."""
+
+    def transpose(self, x: Array, axes: Shape) -> Array:
+        """`x` with its axes permuted."""
+
+    def slice(self, x: Array, start: int, stop: int) -> Array:
+        """`x[:, start:stop, :]`."""
+
+    def concat(self, xs: Sequence[Array]) -> Array:
+        """Three-dimensional arrays joined on axis 1."""
+
+    def map(self, formula: Formula, operands: Sequence[Array], shape: Shape) -> list[Array]:
+        """Each result of `formula`, element by element, with the operands broadcast to `shape`."""
+
+    def reduce(self, kind: str, x: Array) -> Array:
+        """The "sum", "max" or "min" over axis 1 of `[outer, n, inner]`, as `[outer, inner]`; zeros if n is 0."""
+
+    def pool(self, kind: str, x: Array, segments: Segments) -> Array:
+        """The "sum", "max", "min", "first" or "last" of each segment of `[rows, W]`; zeros for an empty one."""
+
+    def gather(self, table: Array, ids: Array) -> Array:
+        """`table[ids]`, for a matrix and an int64 vector."""
+
+    def scatter_add(self, rows: Array, ids: Array, count: int) -> Array:
+        """`[count, W]` zeros to which each of `rows` is added at its id, in order."""
+
+    def top_k(self, x: Array, k: int) -> Array:
+        """The int64 columns of each row's `k` largest entries: NaN first, then descending, ties by column."""
+
+    def pack(self, matrix: Array, transposed: bool) -> Packed:
+        """`matrix`, or its transpose, as the right-hand side of `matmul`."""
+
+    def matmul(self, x: Array, weight: Packed, addend: Array | None) -> Array:
+        """`addend + x @ weight`, where `addend` has one row or as many as `x`."""
+
+    def outer(self, x: Array, y: Array) -> Array:
+        """`x.T @ y`: a weight gradient, which need only repeat from run to run."""
+
+    def compile_loop(self, program: Program) -> Loop:
+        """Native code for the whole time loop."""

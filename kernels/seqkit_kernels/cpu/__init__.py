@@ -1,0 +1,1 @@
+"""The CPU back end. Vector kernels are generated with llvmlite; data-dependent scalar loops are Numba."""

@@ -1,0 +1,72 @@
+"""The `Backend` interface on NumPy arrays. NumPy itself only moves data here; it does no arithmetic."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..backend import Loop, Shape
+from ..formula import INT64
+from ..program import Program
+from ..segments import Segments
+from . import loop, matmul, memory, pointwise, reduce, threads
+
+
+class CpuBackend:
+    name = "cpu"
+
+    set_num_threads = staticmethod(threads.set_num_threads)
+    broadcast = staticmethod(pointwise.broadcast)
+    map = staticmethod(pointwise.apply_formula)
+    pack = staticmethod(matmul.pack)
+    outer = staticmethod(matmul.outer)
+    matmul = staticmethod(matmul.matmul)
+
+    def from_host(self, array: np.ndarray) -> np.ndarray:
+        flags = array.flags
+        return array.view() if flags.c_contiguous and flags.aligned else array.copy()
+
+    def to_host(self, array: np.ndarray) -> np.ndarray:
+        return array.view()
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return memory.empty(shape, dtype)
+
+    def transpose(self, x: np.ndarray, axes: Shape) -> np.ndarray:
+        moved = x.transpose(axes)
+        return self.broadcast(moved, moved.shape)
+
+    def slice(self, x: np.ndarray, start: int, stop: int) -> np.ndarray:
+        return self.broadcast(x[:, start:stop], (x.shape[0], stop - start, x.shape[2]))
+
+    def concat(self, xs: Sequence[np.ndarray]) -> np.ndarray:
+        outer, _, inner = xs[0].shape
+        return np.concatenate(xs, 1, out=memory.empty((outer, sum(x.shape[1] for x in xs), inner), xs[0].dtype))
+
+    def reduce(self, kind: str, x: np.ndarray) -> np.ndarray:
+        return reduce.reduce(kind, x)
+
+    def pool(self, kind: str, x: np.ndarray, segments: Segments) -> np.ndarray:
+        return reduce.pool(kind, x, segments.offsets)
+
+    def gather(self, table: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        # The ids are in range; the default mode would check them again, through a second copy of the result.
+        return table.take(ids, 0, memory.empty((len(ids), table.shape[1]), table.dtype), mode="clip")
+
+    def scatter_add(self, rows: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
+        from . import indexing
+
+        out = self.broadcast(np.zeros((), rows.dtype), (count, rows.shape[1]))
+        if rows.size:
+            indexing.scatter_add(rows, ids, out)
+        return out
+
+    def top_k(self, x: np.ndarray, k: int) -> np.ndarray:
+        from . import indexing
+
+        out = memory.empty((len(x), k), INT64)
+        if out.size:
+            indexing.top_k(x, out)
+        return out
+
+    def compile_loop(self, program: Program) -> Loop:
+        return loop.compile_loop(program)

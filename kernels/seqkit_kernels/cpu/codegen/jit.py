@@ -1,0 +1,107 @@
+"""Turn generated IR into callable machine code, through a cache of object files on disk."""
+
+import contextlib
+import ctypes
+import hashlib
+import itertools
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from .target import Target, host_target
+
+Generator = Callable[..., None]
+"""Called as `generate(module, target, *parameters)`. The parameters' `repr` must identify the code."""
+
+_library_numbers = itertools.count()
+
+
+class Library:
+    """The functions that `generate` defines, loaded for as long as this object lives."""
+
+    def __init__(self, exports: tuple[str, ...], generate: Generator, *parameters: Any) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(_cached_object(generate, parameters)).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        self._code = builder.link(_engine(), f"seqkit{next(_library_numbers)}")
+
+    def function(self, name: str, *argument_types: Any) -> "Native":
+        return Native(self, self._code[name], argument_types)
+
+    def task(self, name: str) -> "Native":
+        """A function `(arguments, task, thread)`, where `arguments` points at an int64 array."""
+        return self.function(name, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+
+
+class Native:
+    """One compiled function. `call` releases the GIL."""
+
+    def __init__(self, library: Library, address: int, argument_types: tuple[Any, ...]) -> None:
+        self.library, self.address = library, address
+        self.call = ctypes.CFUNCTYPE(None, *argument_types)(address)
+
+
+def optimise(target: Target, generate: Generator, *parameters: Any) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
+    _initialise()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+    source = ir.Module()
+    source.triple, source.data_layout = target.triple, str(machine.target_data)
+    generate(source, target, *parameters)
+    module = llvm.parse_assembly(str(source), llvm.create_context())
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False  # done by hand
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return machine, module
+
+
+def _cached_object(generate: Generator, parameters: tuple[Any, ...]) -> bytes:
+    """A cache file is a digest and then the object; one that is missing, damaged or unwritable costs a compile."""
+    key = repr((_sources_digest(), host_target(), generate.__module__, generate.__name__, parameters))
+    path = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    machine, module = optimise(host_target(), generate, *parameters)
+    image: bytes = machine.emit_object(module)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(image).digest() + image)
+        os.replace(file.name, path)
+    return image
+
+
+def _cache_folder() -> Path:
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "seqkit")
+    return Path(os.environ.get("SEQKIT_CACHE_DIR") or default)
+
+
+@cache
+def _sources_digest() -> str:
+    """Changes with any file of this package, so an edit or an upgrade never meets stale code."""
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(llvmlite.__version__.encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@cache
+def _engine() -> llvm.LLJIT:
+    _initialise()
+    return llvm.create_lljit_compiler()

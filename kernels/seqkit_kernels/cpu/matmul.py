@@ -1,0 +1,145 @@
+"""Whole-array matrix products: packing, blocking and threads around the tiles."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from . import memory, threads
+from .codegen.code import Code, Lanes
+from .codegen.jit import Library, Native
+from .codegen.target import Target, host_target
+from .codegen.values import Val
+from .memory import address
+from .tiles import generate_product
+
+WORK_PER_THREAD = 1 << 18  # multiply-adds, some 6 microseconds; less is not worth handing over
+_ROW_BLOCK = 48  # rows that reuse a panel while it is in L1
+_OUTER_DEPTH, _OUTER_ROWS, _OUTER_COLUMNS = 128, 192, 256  # the blocks of x.T @ y; all three fit in 512 KB of L2
+
+
+class PackedMatrix(NamedTuple):
+    panels: np.ndarray
+    width: int
+
+
+class _Kernels(NamedTuple):
+    product: Native
+    pack: Native
+    matmul: Native
+    outer: Native
+
+
+def _part(total: Val, index: Val, parts: Val, grain: int = 1) -> tuple[Val, Val]:
+    """Start and size of part `index` when `total` is cut evenly at multiples of `grain`."""
+    grains = (total + (grain - 1)) // grain
+    start = grains * index // parts * grain
+    return start, (grains * (index + 1) // parts * grain).at_most(total) - start
+
+
+def _generate_packing(module: ir.Module, target: Target, dtype: np.dtype) -> Code:
+    """Packs the `[depth, width]` matrix whose element (k, n) is `source[k * by_row + n * by_column]`."""
+    panel, count = target.panel(dtype), target.lanes(dtype)
+    with Code(module, target, "pack_block", 6) as code:
+        source, by_row, by_column, depth, width, out = code.args
+        whole = by_column.equals(1).choose(width // panel * panel, 0)
+        with code.range(0, depth) as k, code.range(0, whole, panel) as first:
+            for column in range(0, panel, count):
+                vector = code.load(source, k * by_row + first + column, dtype, Lanes(count))
+                code.store(vector, out, first * depth + k * panel + column)
+        with code.range(whole, width, panel) as first, code.range(0, depth) as k:
+            for column in range(panel):
+                element = code.load(source, k * by_row + (first + column).at_most(width - 1) * by_column, dtype)
+                code.store((first + column < width).choose(element, 0), out, first * depth + k * panel + column)
+    return code
+
+
+def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
+    product, pack_block = generate_product(module, target, dtype), _generate_packing(module, target, dtype)
+    panel, size = target.panel(dtype), dtype.itemsize
+
+    with Code(module, target, "pack", 3) as code:
+        tasks, source, by_row, by_column, depth, width, out = code.words(code.args[0], 7)
+        first, columns = _part(width, code.args[1], tasks, panel)
+        code.call(
+            pack_block, source + first * by_column * size, by_row, by_column, depth, columns, out + first * depth * size
+        )
+
+    with Code(module, target, "matmul", 3) as code:
+        row_parts, column_parts, x, packed, addend, addend_step, out, rows, depth, width = code.words(code.args[0], 10)
+        top, height = _part(rows, code.args[1] // column_parts, row_parts)
+        first, columns = _part(width, code.args[1] % column_parts, column_parts, panel)
+        lefts, addends, outs = (code.stack(_ROW_BLOCK) for _ in range(3))
+        with code.range(0, height) as i:
+            code.store(x + (top + i) * depth * size, lefts, i)
+            code.store(addend + ((top + i) * addend_step + first) * size, addends, i)
+            code.store(out + ((top + i) * width + first) * size, outs, i)
+        addends = addend.differs(0).choose(addends, 0)
+        code.call(product, height, lefts, addends, outs, 1, packed + first * depth * size, depth, columns, 0)
+
+    with Code(module, target, "outer", 3) as code:
+        row_parts, column_parts, x, y, out, scratch, depth, rows, width = code.words(code.args[0], 9)
+        top, height = _part(rows, code.args[1] // column_parts, row_parts, panel)
+        first, columns = _part(width, code.args[1] % column_parts, column_parts, panel)
+        packed_x = scratch + code.args[2] * (_OUTER_DEPTH * (_OUTER_ROWS + _OUTER_COLUMNS) * size)
+        packed_y = packed_x + _OUTER_DEPTH * _OUTER_ROWS * size
+        lefts, outs = code.stack(_OUTER_ROWS), code.stack(_OUTER_ROWS)
+        with code.range(0, depth, _OUTER_DEPTH) as k:
+            block = (depth - k).at_most(_OUTER_DEPTH)
+            code.call(pack_block, x + (k * rows + top) * size, rows, 1, block, height, packed_x)
+            code.call(pack_block, y + (k * width + first) * size, width, 1, block, columns, packed_y)
+            with code.range(0, height) as i:
+                code.store(packed_x + (i // panel * panel * block + i % panel) * size, lefts, i)
+                code.store(out + ((top + i) * width + first) * size, outs, i)
+            code.call(product, height, lefts, (k > 0).choose(outs, 0), outs, panel, packed_y, block, columns, 0)
+
+
+@cache
+def kernels(dtype: np.dtype) -> _Kernels:
+    library = Library(_Kernels._fields, _generate, dtype)
+    return _Kernels(library.function("product"), *map(library.task, _Kernels._fields[1:]))
+
+
+def pack(matrix: np.ndarray, transposed: bool) -> PackedMatrix:
+    depth, width = matrix.shape[::-1] if transposed else matrix.shape
+    panel = host_target().panel(matrix.dtype)
+    panels = memory.empty((-(-width // panel), depth, panel), matrix.dtype)
+    if matrix.size:
+        tasks, strides = threads.share(matrix.size, 1 << 14), (1, depth) if transposed else (width, 1)
+        arguments = [tasks, address(matrix), *strides, depth, width, address(panels)]
+        threads.pool().run(kernels(matrix.dtype).pack, arguments, tasks)
+    return PackedMatrix(panels, width)
+
+
+def _column_parts(weight_panels: int, least: int, row_parts: int, helpers: int) -> int:
+    """Cut the columns further when the rows alone would leave some of the threads short of work."""
+    while row_parts * least % helpers and row_parts * least < 4 * helpers and least < weight_panels:
+        least += 1
+    return least
+
+
+def matmul(x: np.ndarray, weight: PackedMatrix, addend: np.ndarray | None) -> np.ndarray:
+    (rows, depth), width = x.shape, weight.width
+    out = memory.empty((rows, width), x.dtype)
+    if out.size:
+        row_parts = -(-rows // _ROW_BLOCK)
+        helpers = threads.share(max(rows, 4) * depth * width, WORK_PER_THREAD)
+        column_parts = _column_parts(len(weight.panels), 1, row_parts, helpers)
+        start = (0, 0) if addend is None else (address(addend), width if addend.size == out.size else 0)
+        arguments = [row_parts, column_parts, address(x), address(weight.panels), *start, address(out)]
+        threads.pool().run(kernels(x.dtype).matmul, [*arguments, rows, depth, width], row_parts * column_parts)
+    return out
+
+
+def outer(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    (depth, rows), width = x.shape, y.shape[1]
+    if x.size == 0 or y.size == 0:
+        return np.zeros((rows, width), x.dtype)
+    pool, out = threads.pool(), memory.empty((rows, width), x.dtype)
+    scratch = memory.empty((pool.size, _OUTER_DEPTH, _OUTER_ROWS + _OUTER_COLUMNS), x.dtype)
+    row_parts, helpers = -(-rows // _OUTER_ROWS), threads.share(depth * rows * width, WORK_PER_THREAD)
+    column_parts = _column_parts(width // host_target().panel(x.dtype), -(-width // _OUTER_COLUMNS), row_parts, helpers)
+    arguments = [row_parts, column_parts, *map(address, (x, y, out, scratch)), depth, rows, width]
+    pool.run(kernels(x.dtype).outer, arguments, row_parts * column_parts)
+    return out

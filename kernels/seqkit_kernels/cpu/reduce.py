@@ -1,0 +1,93 @@
+"""Reductions along a row, and down the columns of each segment."""
+
+from functools import cache
+
+import numpy as np
+from llvmlite import ir
+
+from ..formula import COMBINE
+from . import memory, threads
+from .codegen.code import Code, Lanes
+from .codegen.formulas import RowReduction, emit
+from .codegen.jit import Library, Native
+from .codegen.target import Target
+from .codegen.values import Val
+
+_ELEMENTS_PER_THREAD = 1 << 15
+_BLOCK = 512  # columns whose running totals stay in L1 while a segment's rows stream past
+
+
+def _total_type(kind: str, dtype: np.dtype) -> np.dtype:
+    """A loss or a bias gradient adds millions of terms, which a float32 total would start to drop."""
+    return np.dtype(np.float64) if kind == "sum" and dtype.kind == "f" else dtype
+
+
+def _generate_rows(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
+    total_type, count = _total_type(kind, dtype), 2 * target.lanes(dtype)
+    with Code(module, target, "reduce", 3) as code:
+        arguments, task, _ = code.args
+        tasks, x, out, rows, width = code.words(arguments, 5)
+        with code.range(rows * task // tasks, rows * (task + 1) // tasks) as row:
+            total = RowReduction(code, kind, total_type, count)
+
+            def body(column: Val, lanes: Lanes) -> None:
+                total.include(code.load(x, row * width + column, dtype, lanes).cast(total_type), lanes)
+
+            code.columns(width, count, body)
+            code.store(total.result().cast(dtype), out, row)
+
+
+def _generate_segments(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
+    """Tasks share out (segment, block of columns) pairs. Each column is combined in row order."""
+    total_type, count = _total_type(kind, dtype), target.lanes(dtype)
+    with Code(module, target, "reduce", 3) as code:
+        arguments, task, _ = code.args
+        tasks, x, out, segments, width, offsets = code.words(arguments, 6)
+        blocks, totals = (width + (_BLOCK - 1)) // _BLOCK, code.stack(_BLOCK)
+        with code.range(segments * blocks * task // tasks, segments * blocks * (task + 1) // tasks) as piece:
+            segment, first = piece // blocks, piece % blocks * _BLOCK
+            start, stop = code.load(offsets, segment), code.load(offsets, segment + 1)
+            columns = (width - first).at_most(_BLOCK)
+            if kind not in COMBINE:
+                start = start if kind == "first" else (stop - 1).at_least(start)
+                stop = stop.at_most(start + 1)
+            with code.range(start, stop) as row:
+
+                def include(column: Val, lanes: Lanes) -> None:
+                    new = code.load(x, row * width + first + column, dtype, lanes).cast(total_type)
+                    if kind in COMBINE:
+                        old = code.load(totals, column, total_type, Lanes(count))
+                        new = row.equals(start).choose(new, emit(code, COMBINE[kind], [old, new])[0])
+                    code.store(new, totals, column)
+
+                code.columns(columns, count, include)
+
+            def finish(column: Val, lanes: Lanes) -> None:
+                total = code.load(totals, column, total_type, Lanes(count)).cast(dtype)
+                code.store((start < stop).choose(total, 0), out, segment * width + first + column, lanes)
+
+            code.columns(columns, count, finish)
+
+
+@cache
+def _kernel(segmented: bool, kind: str, dtype: np.dtype) -> Native:
+    return Library(("reduce",), _generate_segments if segmented else _generate_rows, kind, dtype).task("reduce")
+
+
+def reduce(kind: str, x: np.ndarray) -> np.ndarray:
+    outer, n, inner = x.shape
+    if inner != 1 or x.size == 0:
+        return pool(kind, x.reshape(outer * n, inner), np.arange(outer + 1, dtype=np.int64) * n)
+    out, tasks = memory.empty((outer, 1), x.dtype), min(outer, threads.share(x.size, _ELEMENTS_PER_THREAD))
+    threads.pool().run(_kernel(False, kind, x.dtype), [tasks, memory.address(x), memory.address(out), outer, n], tasks)
+    return out
+
+
+def pool(kind: str, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    shape = (len(offsets) - 1, x.shape[1])
+    if x.size == 0:
+        return np.zeros(shape, x.dtype)
+    out, tasks = memory.empty(shape, x.dtype), threads.share(x.size, _ELEMENTS_PER_THREAD)
+    arguments = [tasks, memory.address(x), memory.address(out), *shape, memory.address(offsets)]
+    threads.pool().run(_kernel(True, kind, x.dtype), arguments, tasks)
+    return out
