@@ -1,0 +1,1 @@
+"""The LoD, the tensor, the tape and the protocol that every op follows."""

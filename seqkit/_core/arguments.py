@@ -1,0 +1,35 @@
+"""Checks on the plain Python arguments of public functions."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+def whole_number(who: str, name: str, value: Any, least: float = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{who}: {name} must be an integer, not {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{who}: {name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def number(who: str, name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{who}: {name} must be a number, not {value!r}.")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{who}: {name} must be between {low} and {high}, not {value}.")
+    return float(value)
+
+
+def one_of(who: str, name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{who}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def axis_of(who: str, axis: Any, ndim: int) -> int:
+    """`axis` counted from the front."""
+    if not -ndim <= whole_number(who, "axis", axis, least=-math.inf) < ndim:
+        raise ValueError(f"{who}: there is no axis {axis} in a tensor with {ndim} axes.")
+    return int(axis) % ndim

@@ -1,0 +1,116 @@
+"""How a tensor's rows divide into sequences, and those into sequences of sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seqkit_kernels.segments import Segments
+
+
+class LoD:
+    """One `Segments` per level, outermost first. The last level counts rows; each other one, the next's entries."""
+
+    __slots__ = ("depth", "levels")
+
+    def __init__(self, levels: tuple[Segments, ...]) -> None:
+        self.levels, self.depth = levels, len(levels)
+
+    def outer(self, depth: int) -> LoD | None:
+        """The first `depth` levels."""
+        return from_levels(self.levels[:depth])
+
+    def lengths(self) -> list[list[int]]:
+        return [level.lengths.tolist() for level in self.levels]
+
+    def take(self, indices: np.ndarray) -> tuple[LoD, np.ndarray]:
+        """The LoD of these outermost sequences, and the rows that they own."""
+        levels = []
+        for level in self.levels:
+            levels.append(taken := Segments(level.lengths[indices]))
+            indices = level.offsets[indices][taken.seq_ids] + taken.positions
+        return LoD(tuple(levels)), indices
+
+
+class SymbolicLoD(NamedTuple):
+    """The LoD of a value in a block: the first `depth` levels of whatever LoD the value `origin` will have."""
+
+    origin: int
+    depth: int
+    static: bool  # whether it is the same at every step
+
+    def outer(self, depth: int) -> SymbolicLoD | None:
+        return self._replace(depth=depth) if depth else None
+
+
+def from_levels(levels: tuple[Segments, ...]) -> LoD | None:
+    return LoD(levels) if levels else None
+
+
+def concatenate(lods: Sequence[LoD]) -> LoD:
+    stacks = zip(*(lod.levels for lod in lods), strict=True)
+    return LoD(tuple(Segments(np.concatenate([level.lengths for level in stack])) for stack in stacks))
+
+
+def difference(a: Sequence[Segments], b: Sequence[Segments]) -> str | None:
+    """Where two lists of levels first differ, in words; None if they agree."""
+    if len(a) != len(b):
+        return f"one has {len(a)} levels and the other {len(b)}"
+    for number, (ours, theirs) in enumerate(zip(a, b, strict=True)):
+        if not ours.same_as(theirs):
+            where = f" at level {number}" if len(a) > 1 else ""
+            if ours.count != theirs.count:
+                return f"one has {ours.count} sequences{where} and the other {theirs.count}"
+            seq = int(np.argmax(ours.lengths != theirs.lengths))
+            return f"sequence {seq}{where} has length {ours.lengths[seq]} in one and {theirs.lengths[seq]} in the other"
+    return None
+
+
+def from_lengths(lengths: Any, shape: tuple[int, ...]) -> LoD | None:
+    """Check a user's lengths against the shape of the data that they describe."""
+    if lengths is None:
+        return None
+    vectors = integer_levels("lengths", lengths)
+    if vectors and not shape:
+        raise ValueError("LoDTensor: 0-d data has no rows for lengths to divide; give it a row axis.")
+    levels: list[Segments] = []
+    for number in reversed(range(len(vectors))):
+        vector, total = vectors[number], levels[0].count if levels else shape[0]
+        if len(vector) and (least := np.minimum.reduce(vector)) < 0:
+            raise ValueError(f"LoDTensor: sequence {vector.argmin()} at level {number} has negative length {least}.")
+        level = Segments(vector)
+        if level.total != total or np.minimum.reduce(level.offsets) < 0:  # an overflowing sum turns negative first
+            counted = f"level {number + 1} has {total} sequences" if levels else f"the data has {total} rows"
+            raise ValueError(
+                f"LoDTensor: the lengths at level {number} add up to {sum(vector.tolist())}, but {counted}. "
+                "Give lengths, outermost level first; for offsets use LoDTensor.from_offsets."
+            )
+        levels.insert(0, level)
+    return from_levels(tuple(levels))
+
+
+def offsets_to_lengths(offsets: Any) -> list[np.ndarray]:
+    vectors = integer_levels("offsets", offsets)
+    for number, vector in enumerate(vectors):
+        if len(vector) == 0 or vector[0] != 0 or (vector[1:] < vector[:-1]).any():
+            shown = np.array2string(vector, threshold=16, separator=", ")
+            raise ValueError(f"LoDTensor: offsets must start at 0 and never decrease, but level {number} is {shown}.")
+    return [np.diff(vector) for vector in vectors]
+
+
+def integer_levels(what: str, levels: Any) -> list[np.ndarray]:
+    """Fresh int64 vectors from a list of levels, or from one flat level."""
+    if not hasattr(levels, "__len__") or isinstance(levels, str | bytes | dict | set):
+        raise TypeError(f"LoDTensor: {what} must be a list of integers or a list of such lists, not {levels!r}.")
+    flat = not hasattr(levels[0], "__len__") if len(levels) else isinstance(levels, np.ndarray)
+    vectors = []
+    for number, level in enumerate([levels] if flat else levels):
+        vector = np.array(level)
+        whole = vector.dtype.kind == "f" and ((vector == np.floor(vector)) & (abs(vector) < 2**53)).all()
+        if vector.ndim != 1 or not (whole or vector.dtype.kind in "iu"):
+            shown = np.array2string(vector, threshold=16, separator=", ")
+            raise ValueError(f"LoDTensor: the {what} at level {number} must be a flat list of integers, not {shown}.")
+        vectors.append(vector.astype(np.int64, copy=False))
+    return vectors

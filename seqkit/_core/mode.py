@@ -1,0 +1,47 @@
+"""Settings that last for a `with` block, separately in each thread."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class _Mode(threading.local):
+    recording = True  # whether ops go on the tape
+    trace: Any = None  # the innermost block being traced
+    path: str | None = None  # overrides the path of every block and layer, for parity checks
+    float: np.dtype = FLOAT32  # float64 in a gradient check, where it also replaces every float32 operand
+
+
+mode = _Mode()
+
+
+@contextmanager
+def using(**settings: Any) -> Iterator[None]:
+    previous = {name: getattr(mode, name) for name in settings}
+    vars(mode).update(settings)
+    try:
+        yield
+    finally:
+        vars(mode).update(previous)
+
+
+def no_grad() -> AbstractContextManager[None]:
+    """Within `with sk.no_grad():`, or a function decorated `@sk.no_grad()`, nothing is kept for a backward pass."""
+    return using(recording=False)
+
+
+def user_line() -> str:
+    """The file and line of the nearest caller outside seqkit."""
+    package = Path(__file__).parents[1]
+    frame: FrameType | None = sys._getframe()
+    while frame and (package in (file := Path(frame.f_code.co_filename)).parents or file.name == "contextlib.py"):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else "an unknown line"

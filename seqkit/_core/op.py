@@ -1,0 +1,99 @@
+"""The protocol of a primitive op: one definition, read both by the tape and by the tracer."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seqkit_kernels.backend import Backend, Shape
+from seqkit_kernels.formula import Formula, cast
+
+from . import tape
+from .mode import FLOAT32, FLOAT64, mode
+from .tensor import LoDTensor
+
+Gradients = Sequence[LoDTensor | None]
+
+
+class Spec(NamedTuple):
+    """A tensor without its values."""
+
+    shape: Shape
+    dtype: np.dtype
+    lod: Any = None
+
+
+def spec_of(x: LoDTensor) -> Spec:
+    return Spec(x._shape, x._dtype, x._lod)
+
+
+class Saved(NamedTuple):
+    """What a gradient rule has to work with."""
+
+    kept: Sequence[Any]  # from `Op.keep`
+    shapes: Sequence[Shape]  # of the inputs
+    wanted: Sequence[bool]  # which inputs need a gradient
+
+
+class Op:
+    """Ops are compared and hashed by value, since plans are cached under the ops that they contain."""
+
+    structure_only: tuple[int, ...] = ()  # inputs that lend their rows and LoD, but whose values are not read
+    differentiable = True
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def infer(self, *inputs: Any, **_: Any) -> Spec | list[Spec]:
+        """Check the inputs and describe the output, or a list of them. Reads no values, so symbols will do."""
+        raise NotImplementedError
+
+    def forward(self, *args: Any, **_: Any) -> Any:
+        """`forward(kernels, out, *inputs)`: the array, or list of arrays, that `infer` described as `out`."""
+        raise NotImplementedError
+
+    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
+        """The tensors that `backward` needs; all others may be freed."""
+        return ()
+
+    def backward(self, *args: Any, **_: Any) -> Gradients:
+        """`backward(saved, *cotangents)`: a gradient, or None, for each input. Written in other primitives,
+        so that it too runs on symbols."""
+        raise NotImplementedError
+
+    def flows(self, active: Sequence[bool]) -> list[bool]:
+        """Of the inputs that depend on something trainable, those to which this op can pass a gradient."""
+        return [self.differentiable and on and i not in self.structure_only for i, on in enumerate(active)]
+
+    def run(self, *inputs: LoDTensor) -> Any:
+        """Apply the op to real tensors. An op that is made of others overrides this instead of `forward`."""
+        out, kernels = self.infer(*inputs), inputs[0]._backend
+        result = self.forward(kernels, out, *inputs)
+        if isinstance(out, Spec):
+            outputs = [LoDTensor._wrap(kernels, result, out.lod)]
+        else:
+            outputs = [LoDTensor._wrap(kernels, data, each.lod) for data, each in zip(result, out, strict=True)]
+        if mode.recording and any(wanted := self.flows([x._edge is not None for x in inputs])):
+            saved = Saved(self.keep(inputs, outputs), [x._shape for x in inputs], wanted)
+            outputs = tape.record(self.name, partial(self.backward, saved), inputs, outputs)
+        return outputs[0] if isinstance(out, Spec) else outputs
+
+
+def apply(op: Op, *inputs: LoDTensor) -> Any:
+    """Run `op`, or add it to the block that its inputs belong to. Gives a tensor, or a list of them."""
+    if mode.trace is not None and (trace := mode.trace.owner(inputs)) is not None:
+        return trace.record(op, [widened(x) for x in inputs] if mode.float is FLOAT64 else inputs)
+    return op.run(*(map(widened, inputs) if mode.float is FLOAT64 else inputs))
+
+
+_TO_FLOAT64 = Formula(lambda x: cast(x, FLOAT64))
+
+
+def widened(x: LoDTensor) -> LoDTensor:
+    """In a gradient check, the float32 constants and unchecked parameters that a function holds become float64."""
+    if mode.float is not FLOAT64 or x._dtype != FLOAT32 or x._trace is not None:
+        return x
+    kernels: Backend = x._backend
+    return LoDTensor._wrap(kernels, kernels.map(_TO_FLOAT64, [x._data], x._shape)[0], x._lod)

@@ -1,0 +1,107 @@
+"""Reverse-mode differentiation of eager code. The tape knows no op: a record brings its own rule.
+
+Records point only at earlier records, so a graph is freed with its last tensor, without the cycle collector.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from seqkit_kernels.formula import COMBINE
+
+from .mode import using
+
+if TYPE_CHECKING:
+    from .tensor import LoDTensor
+
+Rule = Callable[..., Sequence["LoDTensor | None"]]
+"""From a cotangent for each output (None if nothing depends on it) to a gradient for each input."""
+
+_numbers = itertools.count(1)
+
+
+class Leaf:
+    """Where the gradient of a user's tensor accumulates."""
+
+    def __init__(self, lod: Any) -> None:
+        self.lods = [lod]
+        self.grad: LoDTensor | None = None
+
+
+class Record:
+    """One application of an op."""
+
+    def __init__(self, name: str, rule: Rule, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> None:
+        self.name, self.rule, self.number = name, rule, next(_numbers)
+        self.edges = [x._edge for x in inputs]
+        self.lods = [y._lod for y in outputs]
+        self.versions = [(x, x._version) for x in inputs if x._version is not None]
+
+
+Edge = tuple[Record | Leaf, int]
+
+
+def record(name: str, rule: Rule, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> list[LoDTensor]:
+    """`outputs` as tensors that lead back to `inputs`. `rule` may keep the ones passed in, which do not."""
+    entry = Record(name, rule, inputs, outputs)
+    return [y._alias(y._lod, (entry, i)) if y.dtype.kind == "f" else y for i, y in enumerate(outputs)]
+
+
+def _refuse_second_derivative(_: LoDTensor) -> Sequence[LoDTensor]:
+    raise ValueError(
+        "backward: this result was computed from a gradient, and second derivatives are not supported. "
+        "Use x.grad.detach() to treat the gradient as a constant."
+    )
+
+
+_FROM_GRADIENT = Record("gradient", _refuse_second_derivative, [], [])
+_FROM_GRADIENT.lods = [None]
+
+
+def as_gradient(x: LoDTensor, lod: Any) -> LoDTensor:
+    return x._alias(lod, (_FROM_GRADIENT, 0))
+
+
+def _add(a: LoDTensor | None, b: LoDTensor) -> LoDTensor:
+    if a is None:
+        return b
+    return a._wrap(a._backend, a._backend.map(COMBINE["sum"], (a._data, b._data), a.shape)[0], a._lod)
+
+
+def backward(root: Edge, cotangent: LoDTensor) -> None:
+    """No `.grad` changes unless the whole pass succeeds."""
+    for leaf, gradient in gradients([(root, cotangent)]).items():
+        leaf.grad = as_gradient(_add(leaf.grad, gradient), leaf.lods[0])
+
+
+def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:
+    """Carry cotangents back to the leaves, visiting records from the newest to the oldest."""
+    pending: dict[Record | Leaf, list[LoDTensor | None]] = {}
+    queue: list[tuple[int, Record]] = []
+
+    def send(edge: Edge, gradient: LoDTensor) -> None:
+        target, index = edge
+        if target not in pending:
+            pending[target] = [None] * len(target.lods)
+            if isinstance(target, Record):
+                heapq.heappush(queue, (-target.number, target))
+        pending[target][index] = _add(pending[target][index], gradient._alias(target.lods[index], None))
+
+    for seed in seeds:
+        send(*seed)
+    with using(recording=False, trace=None):
+        while queue:
+            entry = heapq.heappop(queue)[1]
+            for parameter, version in entry.versions:
+                if parameter._version != version:
+                    raise ValueError(
+                        f"backward: a parameter of shape {parameter.shape} has changed since {entry.name} used it. "
+                        "Call backward() before the optimiser's step() or assign(), or run the forward pass again."
+                    )
+            for edge, gradient in zip(entry.edges, entry.rule(*pending.pop(entry)), strict=True):
+                if edge is not None and gradient is not None:
+                    send(edge, gradient)
+    return {leaf: dx for leaf, (dx,) in pending.items() if isinstance(leaf, Leaf) and dx is not None}

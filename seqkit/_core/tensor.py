@@ -1,0 +1,274 @@
+"""The one tensor type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from seqkit_kernels import get_backend
+from seqkit_kernels.backend import Array, Backend, Packed, Shape
+
+from . import host, lod, tape
+
+ROWS = -1
+"""The size of a symbol's row axis, which differs from step to step."""
+
+_Method = Callable[..., "LoDTensor"]
+
+
+class LoDTensor:
+    """An array whose rows (axis 0) may divide into sequences, nested to any depth, with no padding.
+
+    `lengths` has one list per level, outermost first: the last counts rows, each other one the entries of the
+    next. A flat list is one level; `None` or `[]` gives a plain tensor and `[[]]` an empty batch. Contiguous
+    arrays are not copied, so they must not change between a forward pass and its backward.
+    """
+
+    __slots__ = ("__weakref__", "_backend", "_data", "_dtype", "_edge", "_lod", "_shape")
+    __array_ufunc__ = None  # makes `array + tensor` use our operator
+    _version: int | None = None  # counts a parameter's changes
+    _trace: Any = None  # the block that a symbol belongs to
+
+    _backend: Backend
+    _data: Array
+    _dtype: np.dtype
+    _edge: tape.Edge | None
+    _lod: Any  # a LoD, a SymbolicLoD or None
+    _shape: Shape
+
+    # These are ops, which sit above this module: seqkit.ops._methods attaches them and the other operators.
+    __add__: ClassVar[_Method]
+    __radd__: ClassVar[_Method]
+    __sub__: ClassVar[_Method]
+    __rsub__: ClassVar[_Method]
+    __mul__: ClassVar[_Method]
+    __rmul__: ClassVar[_Method]
+    __truediv__: ClassVar[_Method]
+    __rtruediv__: ClassVar[_Method]
+    __matmul__: ClassVar[_Method]
+    __pow__: ClassVar[_Method]
+    __neg__: ClassVar[_Method]
+    __lt__: ClassVar[_Method]
+    __le__: ClassVar[_Method]
+    __gt__: ClassVar[_Method]
+    __ge__: ClassVar[_Method]
+    __and__: ClassVar[_Method]
+    __or__: ClassVar[_Method]
+    __invert__: ClassVar[_Method]
+    __getitem__: ClassVar[_Method]
+    astype: ClassVar[_Method]
+    detach: ClassVar[_Method]
+
+    def __init__(self, data: Any, lengths: Any = None, *, requires_grad: bool = False, device: str | None = None):
+        if isinstance(data, LoDTensor):
+            lengths, device = data.recursive_sequence_lengths() if lengths is None else lengths, device or data.device
+        array = host.as_array(data)
+        self._backend = get_backend(device or "cpu")
+        self._data, self._shape, self._dtype = self._backend.from_host(array), array.shape, array.dtype
+        self._lod, self._edge = lod.from_lengths(lengths, array.shape), None
+        if requires_grad:
+            self.requires_grad = True
+
+    @staticmethod
+    def _wrap(backend: Backend, data: Array, structure: Any = None) -> LoDTensor:
+        x = object.__new__(LoDTensor)
+        x._backend, x._data, x._lod, x._edge = backend, data, structure, None
+        x._shape, x._dtype = data.shape, data.dtype
+        return x
+
+    def _alias(self, structure: Any, edge: tape.Edge | None) -> LoDTensor:
+        """The same data with another LoD and history. The tape gives each cotangent the LoD that it should have."""
+        x = self._wrap(self._backend, self._data, structure)
+        x._edge = edge
+        return x
+
+    def _packed(self, transposed: bool) -> Packed:
+        return self._backend.pack(self._data, transposed)
+
+    @staticmethod
+    def from_sequences(nested: Any, *, requires_grad: bool = False, device: str | None = None) -> LoDTensor:
+        """From a list of sequences. An array, or a list of numbers, is a sequence of rows; each further list
+        below the outermost adds a level."""
+        return LoDTensor(*host.flatten_sequences(nested), requires_grad=requires_grad, device=device)
+
+    @staticmethod
+    def from_offsets(data: Any, offsets: Any, *, requires_grad: bool = False, device: str | None = None) -> LoDTensor:
+        """As the constructor, but each level is given as offsets: `[0, 2, 5]` for the lengths `[2, 3]`."""
+        return LoDTensor(data, lod.offsets_to_lengths(offsets), requires_grad=requires_grad, device=device)
+
+    @staticmethod
+    def from_padded(array: Any, lengths: Any, *, requires_grad: bool = False, device: str | None = None) -> LoDTensor:
+        """From `[sequences, padded length, ...]`, keeping `array[i, :lengths[i]]`."""
+        rows = host.unpad(host.as_array(array), lengths)
+        return LoDTensor(rows, lengths if len(lengths) else [[]], requires_grad=requires_grad, device=device)
+
+    @property
+    def shape(self) -> Shape:
+        """Rows first. In a block, where the number of rows differs from step to step, that entry is -1."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """float32, float64, an integer type or bool."""
+        return self._dtype
+
+    @property
+    def device(self) -> str:
+        """The name of the device that holds the data."""
+        return self._backend.name
+
+    def numpy(self) -> np.ndarray:
+        """All the rows as one array, which on the CPU shares the tensor's memory."""
+        return self._backend.to_host(self._data)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        array = self.numpy()
+        if array.size != 1:
+            raise ValueError(f"a tensor of shape {self.shape} is not a single number; reduce it, or use .numpy().")
+        return array.item()
+
+    def _levels(self) -> tuple[Any, ...]:
+        return self._lod.levels if self._lod else ()
+
+    def recursive_sequence_lengths(self) -> list[list[int]]:
+        """The lengths at each level, outermost first; `[]` for a plain tensor."""
+        return [level.lengths.tolist() for level in self._levels()]
+
+    def lod(self) -> list[list[int]]:
+        """The offsets at each level, outermost first; `[]` for a plain tensor."""
+        return [level.offsets.tolist() for level in self._levels()]
+
+    def to_sequences(self) -> list[Any]:
+        """Nested lists with a NumPy array for each innermost sequence."""
+        if not self._levels():
+            raise ValueError("to_sequences: this tensor has no LoD; use .numpy(), or give it one with .with_lengths().")
+        return host.nest_sequences(self.numpy(), self.lod())
+
+    def with_lengths(self, lengths: Any) -> LoDTensor:
+        """The same rows, divided into other sequences, or into none. Gradients flow through."""
+        return self._alias(lod.from_lengths(lengths, self._data.shape), self._edge)
+
+    def to(self, device: str) -> LoDTensor:
+        """This tensor on `device`."""
+        get_backend(device)  # refuses every device but the one there is
+        return self
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether `backward()` reaches this tensor. Settable, unless the tensor is the result of an op."""
+        return self._edge is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if self._edge is not None and self._leaf() is None:
+            raise ValueError("requires_grad cannot be set on the result of an op; call .detach() first.")
+        if wanted and self._data.dtype.kind != "f":
+            raise TypeError(f"only float32 and float64 tensors can have gradients, and this one is {self.dtype}.")
+        self._edge = (self._edge or (tape.Leaf(self._lod), 0)) if wanted else None
+
+    def _leaf(self) -> tape.Leaf | None:
+        return self._edge[0] if self._edge and isinstance(self._edge[0], tape.Leaf) else None
+
+    @property
+    def grad(self) -> LoDTensor | None:
+        """What `backward()` calls have added up, with this tensor's shape and LoD. None before the first, after
+        `zero_grad()`, and for the result of an op."""
+        leaf = self._leaf()
+        if leaf is None or leaf.grad is None:
+            return None
+        return leaf.grad if leaf.grad._lod is self._lod else tape.as_gradient(leaf.grad, self._lod)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        leaf = self._leaf()
+        if leaf is not None:
+            leaf.grad = None if value is None else tape.as_gradient(self._matching("grad", value), leaf.lods[0])
+        elif value is not None:
+            raise ValueError("grad can be set only on a tensor that was made with requires_grad=True.")
+
+    def zero_grad(self) -> None:
+        """Forget the accumulated gradient."""
+        self.grad = None
+
+    def _matching(self, what: str, value: Any) -> LoDTensor:
+        """A copy of `value` with this tensor's dtype and device. It must have this tensor's shape, and no other LoD."""
+        array = np.asarray(value)
+        if array.shape != self.shape:
+            raise ValueError(f"{what}: expected an array of shape {self.shape}, but got {array.shape}.")
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{what}: expected real numbers, but got {array.dtype}.")
+        if getattr(value, "_lod", None) and self._lod and (problem := lod.difference(self._levels(), value._levels())):
+            raise ValueError(f"{what}: the LoD must be this tensor's, but {problem}.")
+        return self._wrap(self._backend, self._backend.from_host(np.array(array, self.dtype, order="C")))
+
+    def backward(self, cotangent: Any = None) -> None:
+        """Add the gradient of `sum(self * cotangent)` to the `.grad` of every tensor that requires one.
+
+        `cotangent` has this tensor's shape, and may be left out if that is a single element.
+        """
+        size = np.prod(self._data.shape)
+        if self._edge is None:
+            raise ValueError(
+                "backward: this tensor depends on nothing that requires a gradient. Was it computed under "
+                "sk.no_grad(), or from tensors made without requires_grad=True?"
+            )
+        if cotangent is None and size != 1:
+            raise ValueError(
+                f"backward: a tensor of shape {self.shape} needs a cotangent; or take ops.sum or ops.mean."
+            )
+        tape.backward(self._edge, self._matching("backward", np.ones(self.shape) if cotangent is None else cotangent))
+
+    def __len__(self) -> int:
+        """The number of outermost sequences, or of rows if there is no LoD."""
+        if not self._data.shape:
+            raise TypeError("a 0-d tensor has no len(); use .item().")
+        return self._lod.levels[0].count if self._lod else self._shape[0]
+
+    def __iter__(self) -> Iterator[LoDTensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.numpy(), self.recursive_sequence_lengths(), self._leaf() is not None, self.device)
+
+    def __repr__(self) -> str:
+        levels = ", ".join(np.array2string(level.lengths, threshold=8, separator=", ") for level in self._levels())
+        values = np.array2string(self.numpy(), threshold=24, edgeitems=2, precision=4, separator=", ")
+        lengths = f", lengths=[{levels}]" if levels else ""
+        return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}{lengths},\n{values})"
+
+
+def _restore(data: np.ndarray, lengths: list[list[int]], requires_grad: bool, device: str) -> LoDTensor:
+    return LoDTensor(data, lengths, requires_grad=requires_grad, device=device)
+
+
+def has_rows(x: Any) -> bool:
+    """Whether axis 0 of a tensor or spec belongs to sequences, so that no op may move or stretch it."""
+    return x._lod is not None or x._shape[:1] == (ROWS,)
+
+
+def constant(value: Any, dtype: np.dtype, like: LoDTensor) -> LoDTensor:
+    """A host number or array as a plain tensor on the device of `like`."""
+    return LoDTensor._wrap(like._backend, like._backend.from_host(np.asarray(value, dtype)))

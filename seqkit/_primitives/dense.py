@@ -1,0 +1,237 @@
+"""Pointwise formulas, reductions, and the broadcasts and reshapes that connect them.
+
+They share a module because each one's gradient is written in the others.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from seqkit_kernels import formula as f
+from seqkit_kernels.backend import Array, Backend, Shape
+from seqkit_kernels.formula import Formula
+
+from .._core.mode import mode
+from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
+from .._core.tensor import LoDTensor, constant
+from . import rules
+
+
+class Map(Op):
+    """A scalar formula applied element by element, with broadcasting.
+
+    `gradients` has an entry for each operand: None, or a formula of `(dy, y, *operands)`. Whichever of those
+    a formula ignores is not kept for it.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], *gradients: Callable[..., Any] | None) -> None:
+        self._name, self.formula, self.differentiable = name, Formula(function), any(gradients)
+        self._gradients = [rule and Map(f"{name} gradient", rule) for rule in gradients]
+        self._needed = {i for rule in self._gradients if rule for i in rule.formula.uses}
+        self._dtype = cache(lambda dtypes: self.formula.result_dtypes(dtypes)[0])
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def __call__(self, *operands: Any) -> LoDTensor:
+        return apply(self, *as_operands(self._name, operands))
+
+    def infer(self, *xs: LoDTensor) -> Spec:
+        if len(xs) > 1:
+            rules.check_floats(self._name, xs)
+        structure = rules.common_lod(self._name, xs)
+        return Spec(rules.broadcast_shape(self._name, xs), self._dtype(tuple([x._dtype for x in xs])), structure)
+
+    def forward(self, kernels: Backend, out: Spec, *xs: LoDTensor) -> Array:
+        return kernels.map(self.formula, [x._data for x in xs], out.shape)[0]
+
+    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
+        return [x if i in self._needed else None for i, x in enumerate([*outputs, *inputs], 1)]
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        known = [dy, *saved.kept]
+
+        def gradient(rule: Map, shape: Shape) -> LoDTensor:
+            unchanged = len(rule.formula.instructions) == 1
+            return sum_to(dy if unchanged else apply(rule, *(known[i] for i in rule.formula.uses)), shape)
+
+        each = zip(self._gradients, saved.shapes, saved.wanted, strict=True)
+        return [gradient(rule, shape) if rule and wanted else None for rule, shape, wanted in each]
+
+
+def as_tensor(name: str, x: Any) -> LoDTensor:
+    if isinstance(x, LoDTensor):
+        return x
+    if not isinstance(x, np.ndarray | np.generic | list | tuple | int | float):
+        raise TypeError(f"{name}: expected a LoDTensor, an array or a number, not {type(x).__name__}.")
+    return LoDTensor(x)
+
+
+def as_operands(name: str, operands: Sequence[Any]) -> Sequence[LoDTensor]:
+    """Tensors, among which a number takes the dtype of the others, unless it is a fraction and they are not."""
+    if all(isinstance(x, LoDTensor) for x in operands):
+        return operands
+    operands = [x.item() if isinstance(x, np.generic) else x for x in operands]
+    operands = [x if isinstance(x, int | float) else as_tensor(name, x) for x in operands]
+    tensors = [x for x in operands if isinstance(x, LoDTensor)] or [as_tensor(name, operands[0])]
+    like = min(tensors, key=lambda x: "fiub".index(x._dtype.kind))
+
+    def scalar(number: float) -> LoDTensor:
+        if isinstance(number, bool) or like._dtype.kind == "f":
+            return constant(number, f.BOOL if isinstance(number, bool) else like._dtype, like)
+        if isinstance(number, float):
+            return constant(number, mode.float, like)
+        fits = like._dtype != f.BOOL and np.iinfo(like._dtype).min <= number <= np.iinfo(like._dtype).max
+        return constant(number, like._dtype if fits else f.INT64, like)
+
+    return [x if isinstance(x, LoDTensor) else scalar(x) for x in operands]
+
+
+@cache
+def _cast(source: np.dtype, target: np.dtype) -> Map:
+    return Map("astype", lambda x: f.cast(x, target), lambda dy, y, x: f.cast(dy, source))
+
+
+def astype(x: LoDTensor, dtype: np.dtype) -> LoDTensor:
+    return x if x._dtype == dtype else apply(_cast(x._dtype, dtype), x)
+
+
+def floating(x: LoDTensor) -> LoDTensor:
+    return x if x._dtype.kind == "f" else astype(x, mode.float)
+
+
+def summable(x: LoDTensor) -> LoDTensor:
+    return x if x._dtype.kind == "f" else astype(x, f.INT64)
+
+
+add = Map("add", lambda a, b: a + b, lambda dy, y, a, b: dy, lambda dy, y, a, b: dy)
+multiply = Map("multiply", lambda a, b: a * b, lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a)
+
+
+@dataclass(frozen=True)
+class Detach(Op):
+    differentiable = False
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return spec_of(x)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        return x._data
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """The LoD stays if the number of rows does."""
+
+    shape: Shape
+
+    def infer(self, x: LoDTensor) -> Spec:
+        shape = rules.with_rows(self.shape, x)
+        return Spec(shape, x._dtype, x._lod if shape[:1] == x._shape[:1] else None)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        return x._data.reshape(out.shape)
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        return [reshape(dy, saved.shapes[0])]
+
+
+def reshape(x: LoDTensor, shape: Shape) -> LoDTensor:
+    return x if x._shape == shape else apply(Reshape(shape), x)
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """`x` stretched to `shape`. The rows and LoD come from the last input: `x` itself, or a second one."""
+
+    shape: Shape
+    structure_only = (1,)
+
+    def infer(self, *xs: LoDTensor) -> Spec:
+        shape = rules.with_rows(self.shape, xs[-1])
+        return Spec(shape, xs[0]._dtype, xs[-1]._lod if shape[:1] == xs[-1]._shape[:1] else None)
+
+    def forward(self, kernels: Backend, out: Spec, *xs: LoDTensor) -> Array:
+        return kernels.broadcast(xs[0]._data, out.shape)
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        return [sum_to(dy, saved.shapes[0]), None][: len(saved.shapes)]
+
+
+def for_each_row(x: LoDTensor, like: LoDTensor, row_shape: Shape) -> LoDTensor:
+    """`x`, which has no rows of its own, repeated for each row of `like`."""
+    return apply(Broadcast((like._shape[0], *row_shape)), x, like)
+
+
+def zeros(shape: Shape, like: LoDTensor) -> LoDTensor:
+    return apply(Broadcast(shape), constant(0, like._dtype, like), like)
+
+
+def three_axes(shape: Shape, axis: int) -> Shape:
+    """`shape` as the back ends see it: all before `axis`, `axis`, and all after."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+equal = Map("equal", lambda a, b: f.equal(a, b))
+_shared_out = Map("max gradient", lambda dy, hits, ties: f.select(f.equal(hits, 0), 0, dy / ties))
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """The "sum", "max" or "min" along one axis, which is kept with size 1. Equal extremes share the gradient."""
+
+    kind: str
+    axis: int
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    def infer(self, x: LoDTensor) -> Spec:
+        rules.keeps_sequences_apart(self.kind, x, self.axis)
+        return Spec((*x._shape[: self.axis], 1, *x._shape[self.axis + 1 :]), x._dtype, x._lod if self.axis else None)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        return kernels.reduce(self.kind, x._data.reshape(three_axes(x._shape, self.axis))).reshape(out.shape)
+
+    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
+        return () if self.kind == "sum" else (*inputs, *outputs)
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        if self.kind == "sum":
+            return [apply(Broadcast(saved.shapes[0]), dy)]
+        hits = astype(equal(*saved.kept), dy._dtype)
+        return [_shared_out(dy, hits, reduce("sum", hits, self.axis))]
+
+
+def reduce(kind: str, x: LoDTensor, axis: int) -> LoDTensor:
+    return apply(Reduce(kind, axis), x)
+
+
+@dataclass(frozen=True)
+class SumRows(Reduce):
+    """The gradient of something that all rows share. It alone may add up the rows of a block."""
+
+    kind: str = "sum"
+    axis: int = 0
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return Spec((1, *x._shape[1:]), x._dtype)
+
+
+def sum_to(dy: LoDTensor, shape: Shape) -> LoDTensor:
+    """Undo a broadcast from `shape`."""
+    for axis, size in enumerate((1,) * (dy.ndim - len(shape)) + shape):
+        if size == 1 and dy._shape[axis] != 1:
+            dy = reduce("sum", dy, axis) if axis else apply(SumRows(), dy)
+    return reshape(dy, shape)
+
+
+def row_shaped(x: LoDTensor, row_shape: Shape) -> LoDTensor:
+    """`x` with the same rows, each reshaped."""
+    return reshape(x, (x._shape[0], *row_shape))

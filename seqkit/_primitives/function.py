@@ -1,0 +1,149 @@
+"""Users' own ops, written on raw arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from seqkit_kernels.backend import Shape
+
+from .._core import host, tape
+from .._core.mode import mode
+from .._core.op import Gradients, Op, Spec, apply
+from .._core.tensor import ROWS, LoDTensor, has_rows
+from . import rules
+from .dense import as_tensor
+from .sequence import require_lod
+
+
+class Context:
+    """Carries one call from `forward` to `backward`. Any other attribute may be set on it too."""
+
+    def __init__(self, inputs: Sequence[LoDTensor]) -> None:
+        self._lods = [x._lod for x in inputs]
+        self.saved: tuple[Any, ...] = ()
+
+    @property
+    def lengths(self) -> list[list[list[int]]]:
+        """For each input, its lengths at each level; `[]` for a plain one."""
+        return [structure.lengths() if structure else [] for structure in self._lods]
+
+    def save(self, *values: Any) -> None:
+        """Keep `values` for `backward`, as `ctx.saved`."""
+        self.saved = values
+
+
+class Function:
+    """An op of your own. Subclass it, and call an instance, or `YourFunction.apply`, on tensors.
+
+        class Cube(sk.Function):
+            def forward(self, ctx, x):
+                ctx.save(x)
+                return x**3
+
+            def backward(self, ctx, dy):
+                return 3 * ctx.saved[0] ** 2 * dy
+
+    Outputs take the rows and LoD of the first input that has a LoD; or, if `per_sequence` is set, they have one row
+    for each of its innermost sequences. In a block it runs unfused, once per step.
+    """
+
+    per_sequence = False
+
+    def forward(self, ctx: Any, *arrays: Any, **_: Any) -> Any:
+        """An array, or a tuple of them, from the inputs' read-only arrays."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, ctx, *arrays).")
+
+    def backward(self, ctx: Any, *cotangents: Any, **_: Any) -> Any:
+        """A gradient, or None, for each input, from a cotangent for each output."""
+        raise NotImplementedError(f"{type(self).__name__} must define backward(self, ctx, *cotangents) to be trained.")
+
+    def output_shapes(self, *sample_shapes: Any, **_: Any) -> Any:
+        """A list with the shape of one row of each output, from those of the inputs. A block needs it, since it
+        is traced without data. By default there is one output, shaped like the first input."""
+        return [sample_shapes[0]]
+
+    def __call__(self, *inputs: Any) -> Any:
+        name = type(self).__name__
+        if not inputs:
+            raise TypeError(f"{name} needs at least one input.")
+        tensors = [as_tensor(name, x) for x in inputs]
+        traced = mode.trace is not None and mode.trace.owner(tensors) is not None
+        stepping = next((i for i, x in enumerate(tensors) if has_rows(x)), 0)
+        outputs = apply(CallFunction(self, stepping if traced else None), *tensors)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    @classmethod
+    def apply(cls, *inputs: Any) -> Any:
+        """Call a new instance."""
+        return cls()(*inputs)
+
+
+def _several(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _read_only(x: LoDTensor) -> np.ndarray:
+    array = x.numpy()
+    array.flags.writeable = False
+    return array
+
+
+@dataclass(frozen=True, eq=False)
+class CallFunction(Op):
+    function: Function
+    rows_from: int | None  # in a block, an input that has the step's rows
+
+    @property
+    def name(self) -> str:
+        return type(self.function).__name__
+
+    def _output_lod(self, inputs: Sequence[LoDTensor]) -> tuple[int | None, Any]:
+        """The rows, if they are known, and the LoD of every output."""
+        x = next((x for x in inputs if x._lod), inputs[self.rows_from or 0])
+        if not self.function.per_sequence:
+            return x._shape[0] if x._lod or (x._shape and self.rows_from is not None) else None, x._lod
+        require_lod(self.name, x)
+        return ROWS if x._trace else x._lod.levels[-1].count, x._lod.outer(x._lod.depth - 1)
+
+    def infer(self, *inputs: LoDTensor) -> list[Spec]:
+        rows, structure = self._output_lod(inputs)
+        shapes = self.function.output_shapes(*(x._shape[1:] for x in inputs))
+        shapes = [shapes] if not shapes or isinstance(shapes[0], int | np.integer) else shapes
+        dtype = next((x._dtype for x in inputs if x._dtype.kind == "f"), inputs[0]._dtype)
+        first: Shape = () if rows is None else (rows,)
+        return [Spec((*first, *map(int, shape)), dtype, structure) for shape in shapes]
+
+    def run(self, *inputs: LoDTensor) -> list[LoDTensor]:
+        ctx, (rows, structure) = Context(inputs), self._output_lod(inputs)
+        arrays = [host.as_array(y) for y in _several(self.function.forward(ctx, *map(_read_only, inputs)))]
+        got = [(y.shape, y.dtype) for y in arrays]
+        if self.rows_from is not None and got != (expected := [spec[:2] for spec in self.infer(*inputs)]):
+            raise ValueError(
+                f"{self.name}.forward returned {got}, but its block expects {expected}. Define output_shapes(); "
+                "in a block, outputs have the dtype of the first floating-point input."
+            )
+        if rows is not None and any(y.shape[:1] != (rows,) for y in arrays):
+            raise ValueError(
+                f"{self.name}.forward must return {rows} rows, but the shapes are {[y.shape for y in arrays]}. "
+                "Set per_sequence = True on the class for one row per sequence."
+            )
+        backend = inputs[0]._backend
+        outputs = [LoDTensor._wrap(backend, backend.from_host(y), structure) for y in arrays]
+        if mode.recording and any(x.requires_grad for x in inputs):
+            return tape.record(self.name, partial(self._gradients, ctx, inputs, got), inputs, outputs)
+        return outputs
+
+    def _gradients(self, ctx: Context, inputs: Sequence[LoDTensor], outputs: Any, *dys: LoDTensor | None) -> Gradients:
+        arrays = [np.zeros(*output) if dy is None else _read_only(dy) for dy, output in zip(dys, outputs, strict=True)]
+        gradients = _several(self.function.backward(ctx, *arrays))
+        if len(gradients) != len(inputs):
+            raise ValueError(f"{self.name}.backward returned {len(gradients)} gradients for {len(inputs)} inputs.")
+        return [
+            x._matching(f"{self.name}.backward, for an input {rules.show(x.shape)}", dx)
+            if x.requires_grad and dx is not None
+            else None
+            for x, dx in zip(inputs, gradients, strict=True)
+        ]

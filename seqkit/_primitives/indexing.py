@@ -1,0 +1,124 @@
+"""Primitives that choose rows or columns by integer ids."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seqkit_kernels.backend import Array, Backend, Shape
+from seqkit_kernels.formula import INT64
+
+from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
+from .._core.tensor import LoDTensor, constant
+from .dense import add, astype, reshape
+from .products import as_matrix
+
+
+@dataclass(frozen=True)
+class CheckIds(Op):
+    """Its int64 input, once that is known to lie in `[0, bound)`."""
+
+    who: str
+    bound: int
+    differentiable = False
+
+    @property
+    def name(self) -> str:
+        return "id check"
+
+    def infer(self, ids: LoDTensor) -> Spec:
+        return spec_of(ids)
+
+    def forward(self, kernels: Backend, out: Spec, ids: LoDTensor) -> Array:
+        if size := math.prod(ids._shape):
+            for kind in ("min", "max"):
+                extreme = kernels.to_host(kernels.reduce(kind, ids._data.reshape(1, size, 1))).item()
+                if not 0 <= extreme < self.bound:
+                    raise self.error(extreme)
+        return ids._data
+
+    def error(self, index: int) -> IndexError:
+        return IndexError(f"{self.who}: id {index} is out of range; ids must be at least 0 and below {self.bound}.")
+
+
+def checked_ids(who: str, ids: LoDTensor, bound: int) -> LoDTensor:
+    if ids._dtype.kind not in "iu" and 0 not in ids._shape:  # an empty list has no dtype of its own
+        raise TypeError(f"{who}: ids must be integers, not {ids._dtype}; convert them with .astype('int64').")
+    return apply(CheckIds(who, bound), astype(ids, INT64))
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """`table[ids]` for ids that are known to be in range, with the LoD of `ids`."""
+
+    def infer(self, table: LoDTensor, ids: LoDTensor) -> Spec:
+        return Spec((*ids._shape, *table._shape[1:]), table._dtype, ids._lod)
+
+    def forward(self, kernels: Backend, out: Spec, table: LoDTensor, ids: LoDTensor) -> Array:
+        rows = table._data.reshape(table._shape[0], math.prod(table._shape[1:]))
+        return kernels.gather(rows, ids._data.reshape(-1)).reshape(out.shape)
+
+    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
+        return inputs[1:]
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        return [apply(ScatterAdd(saved.shapes[0]), dy, *saved.kept), None]
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Op):
+    """Zeros of `shape`, to which each row is added at its id: the gradient of a table."""
+
+    shape: Shape
+    differentiable = False
+
+    def infer(self, rows: LoDTensor, ids: LoDTensor) -> Spec:
+        return Spec(self.shape, rows._dtype)
+
+    def forward(self, kernels: Backend, out: Spec, rows: LoDTensor, ids: LoDTensor) -> Array:
+        matrix = rows._data.reshape(math.prod(ids._shape), math.prod(self.shape[1:]))
+        return kernels.scatter_add(matrix, ids._data.reshape(-1), self.shape[0]).reshape(self.shape)
+
+
+def take(x: LoDTensor, indices: np.ndarray) -> LoDTensor:
+    """These outermost sequences of `x`, or rows if it has no LoD. The indices are in range."""
+    structure, rows = x._lod.take(indices) if x._lod else (None, indices)
+    return apply(Gather(), x, constant(rows, INT64, x)._alias(structure, None))
+
+
+@dataclass(frozen=True)
+class TakeColumns(Op):
+    """For each row of `x`, the entries of its last axis that the same row of `ids` names."""
+
+    @property
+    def name(self) -> str:
+        return "take_along_axis"
+
+    def infer(self, x: LoDTensor, ids: LoDTensor) -> Spec:
+        return Spec(ids._shape, x._dtype, x._lod or ids._lod)
+
+    def run(self, *inputs: LoDTensor) -> LoDTensor:
+        x, ids = inputs
+        starts = np.arange(math.prod(x._shape[:-1])).reshape(*x._shape[:-1], 1) * x._shape[-1]
+        flat_ids = add(ids, constant(starts, INT64, x)._alias(x._lod, None))
+        return apply(Gather(), reshape(x, (math.prod(x._shape),)), flat_ids)
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """Where the `k` largest entries of the last axis are."""
+
+    k: int
+    differentiable = False
+
+    @property
+    def name(self) -> str:
+        return "top_k"
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return Spec((*x._shape[:-1], self.k), INT64, x._lod if x.ndim > 1 else None)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        return kernels.top_k(as_matrix(x), self.k).reshape(out.shape)

@@ -1,0 +1,76 @@
+"""Shape, dtype and LoD rules that several primitives share. Their errors are the ones users meet most."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from seqkit_kernels.backend import Shape
+
+from .._core import lod
+from .._core.mode import user_line
+from .._core.tensor import ROWS, LoDTensor, has_rows
+
+
+def show(shape: Shape) -> str:
+    return "[" + ", ".join("rows" if size == ROWS else str(size) for size in shape) + "]"
+
+
+def with_rows(shape: Shape, x: LoDTensor) -> Shape:
+    """`shape`, in which ROWS stands for the rows of `x`."""
+    return (x._shape[0], *shape[1:]) if shape[:1] == (ROWS,) else shape
+
+
+def check_floats(name: str, xs: Sequence[LoDTensor]) -> None:
+    if len({x._dtype for x in xs if x._dtype.kind == "f"}) > 1:
+        raise ValueError(
+            f"{name}: float32 and float64 cannot be mixed. Convert a tensor with .astype('float32'), "
+            "or a layer with .to(dtype='float64'); NumPy's arrays are float64 unless told otherwise."
+        )
+
+
+def keeps_sequences_apart(name: str, x: LoDTensor, axis: int) -> None:
+    if axis == 0 and x._shape[0] == ROWS:
+        raise ValueError(
+            f"{name} along axis 0 would mix the sequences of a block ({user_line()}). Name another axis, "
+            "use a sequence op such as sequence_pool, or apply it to the block's output."
+        )
+
+
+def common_lod(name: str, xs: Sequence[LoDTensor]) -> Any:
+    """Operands that have a LoD must agree, and plain ones adopt it. Symbols' lengths are compared when they run."""
+    lods = [x._lod for x in xs if has_rows(x)]
+    for other in lods[1:]:
+        if isinstance(other, lod.LoD) and isinstance(lods[0], lod.LoD):
+            if other is not lods[0] and (problem := lod.difference(lods[0].levels, other.levels)):
+                raise ValueError(f"{name}: the operands' LoDs differ: {problem}. Use .with_lengths() if that is meant.")
+        elif (other.depth if other else 0) != (lods[0].depth if lods[0] else 0):
+            raise ValueError(
+                f"{name}: the operands have different numbers of LoD levels in this block ({user_line()}). "
+                "Repeat the shallower one with sequence_expand_as, or reduce the deeper one with sequence_pool."
+            )
+    return lods[0] if lods else None
+
+
+def misaligned_capture(name: str, shape: Shape) -> ValueError:
+    return ValueError(
+        f"{name}: a captured tensor of shape {show(shape)} cannot line up with the rows of a block ({user_line()}), "
+        "which are reordered and dwindle. Pass it through rnn.static_input() or rnn.step_input()."
+    )
+
+
+def broadcast_shape(name: str, xs: Sequence[LoDTensor]) -> Shape:
+    """NumPy's broadcasting, except that a row axis is never moved or stretched."""
+    shapes = [x._shape for x in xs]
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
+    ndim = max(map(len, shapes))
+    sizes = [{shape[axis] for shape in shapes if len(shape) >= -axis} - {1} for axis in range(-ndim, 0)]
+    result = tuple(min(choices, default=1) for choices in sizes)
+    if any(has_rows(x) and (len(x._shape) != ndim or x._shape[0] != result[0]) for x in xs):
+        problem = "would move or stretch a row axis; make [T] into [T, 1] with ops.reshape, or use sequence_expand_as"
+    elif ROWS in sizes[0] and len(sizes[0]) > 1:
+        raise misaligned_capture(name, next(s for s in shapes if len(s) == ndim and s[0] not in (1, ROWS)))
+    elif any(len(choices) > 1 for choices in sizes):
+        problem = "is not possible; from the last axis back, sizes must be equal or 1"
+    else:
+        return result
+    raise ValueError(f"{name}: broadcasting {' with '.join(map(show, shapes))} {problem}.")

@@ -1,0 +1,139 @@
+"""Primitives that go between the rows of the innermost sequences and one row per sequence."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from seqkit_kernels import formula as f
+from seqkit_kernels.backend import Array, Backend
+
+from .._core.mode import user_line
+from .._core.op import Gradients, Op, Saved, Spec, apply
+from .._core.tensor import ROWS, LoDTensor
+from .dense import Map, row_shaped
+
+
+def require_lod(who: str, x: LoDTensor) -> None:
+    if x._lod is None:
+        where = f"one row per sequence in this block ({user_line()})" if x._trace else "no LoD"
+        fix = "Use a static input or a nested step input." if x._trace else "Give it one: sk.LoDTensor(data, lengths)."
+        raise ValueError(f"{who} works on sequences, but this tensor has {where}. {fix}")
+
+
+def _per_sequence(x: LoDTensor, row_shape: tuple[int, ...], dtype: Any) -> Spec:
+    return Spec((ROWS if x._trace else x._lod.levels[-1].count, *row_shape), dtype, x._lod.outer(x._lod.depth - 1))
+
+
+def _as_rows(x: LoDTensor) -> Array:
+    return x._data.reshape(x._shape[0], math.prod(x._shape[1:]))
+
+
+_position_if_equal = Map("sequence_pool gradient", lambda x, y, at: f.select(f.equal(x, y), at, 2**62))
+_only_at = Map("sequence_pool gradient", lambda dy, at, chosen: f.select(f.equal(at, chosen), dy, 0))
+_only_first = Map("sequence_pool gradient", lambda dy, at: f.select(f.equal(at, 0), dy, 0))
+_only_last = Map("sequence_pool gradient", lambda dy, at, length: f.select(f.equal(at + 1, length), dy, 0))
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """The "sum", "max", "min", "first" or "last" row of each innermost sequence; zeros for an empty one."""
+
+    kind: str
+
+    @property
+    def name(self) -> str:
+        return f"sequence_pool({self.kind})"
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return _per_sequence(x, x._shape[1:], x._dtype)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        return kernels.pool(self.kind, _as_rows(x), x._lod.levels[-1]).reshape(out.shape)
+
+    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
+        return *inputs, *outputs
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        x, y = saved.kept
+        spread = expand(dy, x)
+        if self.kind == "sum":
+            return [spread]
+        at = positions(x)
+        if self.kind == "first":
+            return [_only_first(spread, at)]
+        if self.kind == "last":
+            return [_only_last(spread, at, expand(lengths(x), x))]
+        earliest = pool("min", _position_if_equal(x, expand(y, x), at))  # among equals the first takes it all
+        return [_only_at(spread, at, expand(earliest, x))]
+
+
+@dataclass(frozen=True)
+class Expand(Op):
+    """Row i of `x`, once for each row of innermost sequence i of `like`."""
+
+    structure_only = (1,)
+
+    @property
+    def name(self) -> str:
+        return "sequence_expand_as"
+
+    def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
+        if x._trace or like._trace:
+            if (x._lod.depth if x._lod else 0) != like._lod.depth - 1 or x._shape[0] != ROWS:
+                raise ValueError(
+                    f"sequence_expand_as: in a block, x must be a step value with one LoD level fewer than y "
+                    f"({user_line()}). Pass a captured tensor through rnn.static_input()."
+                )
+        elif x._shape[0] != (count := like._lod.levels[-1].count):
+            raise ValueError(f"sequence_expand_as: x has {x._shape[0]} rows, but y has {count} sequences to fill.")
+        return Spec((like._shape[0], *x._shape[1:]), x._dtype, like._lod)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor, like: LoDTensor) -> Array:
+        return kernels.gather(_as_rows(x), kernels.from_host(like._lod.levels[-1].seq_ids)).reshape(out.shape)
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        return [pool("sum", dy), None]
+
+
+@dataclass(frozen=True)
+class Positions(Op):
+    """`[rows, 1]`: each row's index in its innermost sequence."""
+
+    structure_only = (0,)
+
+    def infer(self, like: LoDTensor) -> Spec:
+        return Spec((like._shape[0], 1), f.INT64, like._lod)
+
+    def forward(self, kernels: Backend, out: Spec, like: LoDTensor) -> Array:
+        return kernels.from_host(like._lod.levels[-1].positions.reshape(out.shape))
+
+
+@dataclass(frozen=True)
+class Lengths(Op):
+    """`[sequences, 1]`: the length of each innermost sequence."""
+
+    structure_only = (0,)
+
+    def infer(self, like: LoDTensor) -> Spec:
+        return _per_sequence(like, (1,), f.INT64)
+
+    def forward(self, kernels: Backend, out: Spec, like: LoDTensor) -> Array:
+        return kernels.from_host(like._lod.levels[-1].lengths.reshape(out.shape))
+
+
+def pool(kind: str, x: LoDTensor) -> LoDTensor:
+    return apply(Pool(kind), x)
+
+
+def expand(x: LoDTensor, like: LoDTensor) -> LoDTensor:
+    return apply(Expand(), x, like)
+
+
+def positions(x: LoDTensor) -> LoDTensor:
+    """With as many axes as `x`, so that it broadcasts over each row; `lengths` likewise."""
+    return row_shaped(apply(Positions(), x), (1,) * (x.ndim - 1))
+
+
+def lengths(x: LoDTensor) -> LoDTensor:
+    return row_shaped(apply(Lengths(), x), (1,) * (x.ndim - 1))

@@ -1,0 +1,119 @@
+"""Declaring a block's inputs, memories and outputs while it is traced."""
+
+from typing import Any, NamedTuple
+
+from seqkit_kernels.backend import Backend, Shape
+from seqkit_kernels.formula import BOOL, INT64
+
+from .._core.lod import SymbolicLoD
+from .._core.mode import mode, user_line
+from .._core.op import Spec
+from .._core.tensor import ROWS, LoDTensor, constant, has_rows
+from .._primitives import dense, random, rules
+from .graph import Block, needed_for
+from .plan import Planned, planned
+from .trace import Symbol, Trace, numbers
+
+
+class Traced(NamedTuple):
+    """A finished block. Its inputs are the step inputs, the step index if `indexed`, the static inputs,
+    each sequence's random key if `keyed`, the memories' first values, and `captures`."""
+
+    planned: Planned
+    captures: tuple[LoDTensor, ...]
+    indexed: bool
+    keyed: bool
+
+
+class Builder(Trace):
+    def __init__(self, backend: Backend, generating: bool = False, reusable: bool = False) -> None:
+        super().__init__(backend, None if reusable else mode.trace, reusable)
+        self.generating = generating
+        self.steps: list[Symbol] = []
+        self.statics: list[Symbol] = []
+        self.memories: list[Symbol] = []
+        self.updates: dict[int, Symbol] = {}
+        self.stop: list[Symbol] = []
+        self._keys: Symbol | None = None
+        self._sites = 0
+        self._index = self.memory((1,), INT64) if generating else None
+
+    def _input(self, x: LoDTensor, depth: int, static: bool) -> Symbol:
+        structure = SymbolicLoD(len(self.specs), depth, static) if depth else None
+        return self.symbol(Spec((ROWS, *x.shape[1:]), x.dtype, structure))
+
+    def step(self, x: LoDTensor, innermost: bool = False) -> Symbol:
+        self.steps.append(self._input(x, 0 if innermost else x._lod.depth - 1, static=False))
+        return self.steps[-1]
+
+    def static(self, x: LoDTensor) -> Symbol:
+        self.statics.append(self._input(x, x._lod.depth if x._lod else 0, static=True))
+        return self.statics[-1]
+
+    def memory(self, row_shape: Shape, dtype: Any) -> Symbol:
+        self.memories.append(self.symbol(Spec((ROWS, *row_shape), dtype)))
+        return self.memories[-1]
+
+    def step_index(self) -> Symbol:
+        if self._index is None:
+            self._index = self.symbol(Spec((ROWS, 1), INT64))
+        return self._index
+
+    def fresh_keys(self, every_step: bool) -> LoDTensor:
+        """A random key for each running sequence, different at each place in the block that asks."""
+        if self._keys is None:
+            self._keys = self.symbol(Spec((ROWS, 1), INT64))
+        self._sites += 1
+        keys = random.mix(self._keys, self._sites)
+        return random.mix(keys, self.step_index()) if every_step else keys
+
+    def per_row(self, who: str, y: Any) -> Symbol:
+        """`y` as a value with rows. A captured tensor qualifies if it has a single row, which is then repeated."""
+        if not isinstance(y, LoDTensor):
+            raise TypeError(f"{who} takes LoDTensors, not {type(y).__name__} ({user_line()}).")
+        symbol = self.adopt(y)
+        if has_rows(symbol):
+            return symbol
+        if y.shape[:1] != (1,):
+            raise rules.misaligned_capture(who, y.shape)
+        return self.adopt(dense.for_each_row(symbol, self.step_index(), y.shape[1:]))
+
+    def update(self, who: str, memory: Symbol, new: Any) -> None:
+        value = self.per_row(who, new)
+        if (value.shape, value.dtype, value._lod) != (memory.shape, memory.dtype, None):
+            extra = " with a LoD, which sequence_pool would remove" if value._lod else ""
+            raise ValueError(
+                f"{who}: the memory is {memory.dtype} {rules.show(memory.shape)}, but its next value is "
+                f"{value.dtype} {rules.show(value.shape)}{extra} ({user_line()}). An update keeps shape and dtype."
+            )
+        self.updates[memory._number] = value
+
+    def stop_when(self, condition: Any) -> None:
+        value = self.per_row("DynamicRNN.stop_when", condition)
+        if value.dtype != BOOL or value._lod or value.shape[1:] not in ((), (1,)):
+            raise ValueError(
+                f"DynamicRNN.stop_when: the condition must be one boolean per sequence, such as `token == end`, "
+                f"not {value.dtype} {rules.show(value.shape)} ({user_line()})."
+            )
+        value = self.adopt(dense.row_shaped(value, (1,)))
+        self.stop = [self.adopt(self.stop[0] | value) if self.stop else value]
+
+    def finish(self, outputs: list[Symbol]) -> Traced:
+        index = [] if self._index is None else [self._index]
+        if self.generating:
+            self.update("step_idx", index[0], dense.add(index[0], constant(1, INT64, index[0])))
+        steps = self.steps + ([] if self.generating else index)
+        statics = self.statics + ([] if self._keys is None else [self._keys])
+        updates = [self.updates[memory._number] for memory in self.memories]
+        captures = list(self.captures.values())
+        groups = (steps, statics, self.memories, [symbol for _, symbol in captures], updates, outputs, self.stop)
+        nodes = needed_for(self.nodes, numbers(updates + outputs + self.stop))
+        block = Block(tuple(self.specs), nodes, *map(numbers, groups))  # type: ignore[arg-type]
+        return Traced(
+            planned(block), tuple(x for x, _ in captures), len(steps) > len(self.steps), self._keys is not None
+        )
+
+    def release(self) -> None:
+        super().release()
+        self.steps, self.statics, self.memories, self.updates, self.stop = [], [], [], {}, []
+        self._keys = self._index = None

@@ -1,0 +1,246 @@
+"""The public face of the engine."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from seqkit_kernels import get_backend
+from seqkit_kernels.formula import INT64
+
+from .._core import host, lod
+from .._core.arguments import whole_number
+from .._core.mode import mode, user_line, using
+from .._core.op import apply, widened
+from .._core.tensor import LoDTensor, constant, has_rows
+from .._primitives import random
+from .._primitives.dense import as_tensor
+from .._primitives.indexing import take
+from .builder import Builder, Traced
+from .plan import explain
+from .run import Schedule
+from .scan import Scan, checked_path, count_sequences
+from .trace import Symbol
+
+
+class DynamicRNN:
+    """A recurrence whose step is written in plain Python and runs as one compiled loop.
+
+        rnn = sk.DynamicRNN()
+        with rnn.block():                # runs once, on symbols
+            x = rnn.step_input(words)
+            h = rnn.memory(shape=[128])
+            new_h = ops.tanh(dense(x, h))
+            rnn.update_memory(h, new_h)
+            rnn.output(new_h)
+        states = rnn()                   # [rows of words, 128], with the LoD of words
+
+    Steps follow the outermost level. `reverse` walks each sequence from its end, and leaves each result on its
+    input's row. `max_steps` generates instead, with no step input. `path` is "auto", "batch", "sequence" or
+    "reference". Inputs and results are always in the caller's order.
+    """
+
+    def __init__(self, *, reverse: bool = False, max_steps: int | None = None, path: str = "auto") -> None:
+        if max_steps is not None and reverse:
+            raise ValueError("DynamicRNN: reverse=True needs a step input to walk back through, so not max_steps.")
+        self._max_steps = None if max_steps is None else whole_number("DynamicRNN", "max_steps", max_steps, least=0)
+        self._reverse, self.path = bool(reverse), path
+        self._builder: Builder | None = None
+        self._traced: Traced | None = None
+        self._results: dict[tuple[str, bool], list[LoDTensor]] = {}
+
+    @property
+    def path(self) -> str:
+        """The schedule that the block runs by."""
+        return self._path
+
+    @path.setter
+    def path(self, path: str) -> None:
+        self._path = checked_path("DynamicRNN", path)
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        """The body of this `with` statement is one step."""
+        if self._builder is not None or self._traced is not None:
+            raise ValueError("DynamicRNN.block: a DynamicRNN has one block; make a new DynamicRNN for each batch.")
+        self._builder = builder = Builder(get_backend("cpu"), generating=self._max_steps is not None)
+        self._steps: list[LoDTensor] = []
+        self._statics: list[LoDTensor] = []
+        self._inits = [constant(0, INT64, counter) for counter in builder.memories]
+        self._outputs: list[Symbol] = []
+        self._records: list[tuple[LoDTensor, Symbol]] = []
+        try:
+            with using(trace=builder):
+                yield
+                self._check_complete(builder)
+                traced = builder.finish(self._outputs + [symbol for _, symbol in self._records])
+            self._memories, self._recording = builder.memories, builder.recording
+            self._keys = [random.outermost_keys(self._batch_inputs()[0])] if traced.keyed else []
+            self._traced = traced
+        finally:
+            self._builder = None
+            builder.release()
+
+    def step_input(self, x: LoDTensor) -> LoDTensor:
+        """Item t of each running sequence of `x`: one row each, or a sub-sequence each if `x` has several levels."""
+        builder, x = self._inside("step_input"), self._from_outside("step_input", x)
+        if self._max_steps is not None:
+            raise ValueError("DynamicRNN.step_input: a block with max_steps generates; drop one or the other.")
+        if x._lod is None:
+            raise ValueError(
+                f"DynamicRNN.step_input: this tensor has no LoD to step through ({user_line()}). "
+                "Make it with sk.LoDTensor(data, lengths), or use static_input() if it has one row per sequence."
+            )
+        self._declare(self._steps, x)
+        return builder.step(x)
+
+    def static_input(self, x: LoDTensor) -> LoDTensor:
+        """The part of `x` that belongs to each running sequence, whole, at every step.
+
+        `x` has one outermost sequence, of any length, or else one row, for each sequence of the batch.
+        """
+        builder, x = self._inside("static_input"), self._from_outside("static_input", x)
+        self._declare(self._statics, x)
+        return builder.static(x)
+
+    def memory(
+        self, init: LoDTensor | None = None, shape: Sequence[int] | int | None = None, value: float = 0.0
+    ) -> LoDTensor:
+        """A value carried from step to step, which `update_memory` must give a next value.
+
+        It starts as `init`, which has one row per sequence; or as rows of `shape` filled with `value`, in the
+        dtype of the first floating-point step input, else float32.
+        """
+        builder = self._inside("memory")
+        sizes = None if shape is None else [shape] if isinstance(shape, int | np.integer) else shape
+        row_shape = None if sizes is None else tuple(whole_number("DynamicRNN.memory", "shape", n) for n in sizes)
+        if init is not None:
+            init = self._from_outside("memory", init)
+            if row_shape not in (None, init.shape[1:]) or (init._trace and init._lod):
+                raise ValueError(
+                    f"DynamicRNN.memory: init must have one row per sequence, and shape, if given, must be its "
+                    f"row shape {list(init.shape[1:])} ({user_line()})."
+                )
+            row_shape, init = init.shape[1:], init._alias(None, init._edge) if init._lod else init
+        elif row_shape is None:
+            raise ValueError("DynamicRNN.memory: give init=, with one row per sequence, or shape=, such as [128].")
+        else:
+            dtype = next((x.dtype for x in self._steps if x.dtype.kind == "f"), mode.float)
+            init = LoDTensor(host.as_array(np.array(float(value), dtype)), device=builder.backend.name)
+        self._declare(self._inits, init)
+        return builder.memory(row_shape, init.dtype)
+
+    def update_memory(self, old: LoDTensor, new: LoDTensor) -> None:
+        """Make `new` the memory's value at the next step. All updates take effect together, after the step."""
+        builder = self._inside("update_memory")
+        memory = builder.memories[self._find("update_memory", old, builder.memories, "rnn.memory() returned")]
+        if memory._number in builder.updates or (self._max_steps is not None and memory is builder.memories[0]):
+            raise ValueError(f"DynamicRNN.update_memory: this memory has its next value already ({user_line()}).")
+        builder.update("DynamicRNN.update_memory", memory, new)
+
+    def output(self, *ys: LoDTensor) -> None:
+        """Collect these values from every step, for `rnn()` to return."""
+        builder = self._inside("output")
+        self._outputs += [builder.per_row("DynamicRNN.output", y) for y in ys]
+
+    def record(self, y: LoDTensor) -> LoDTensor:
+        """Keep `y` as each step sees it, for `rnn.steps(y)`. Returns `y`."""
+        self._records.append((y, self._inside("record").per_row("DynamicRNN.record", y)))
+        return y
+
+    def stop_when(self, condition: LoDTensor) -> None:
+        """While generating, end each sequence after the step at which its boolean `[rows, 1]` condition holds."""
+        builder = self._inside("stop_when")
+        if self._max_steps is None:
+            raise ValueError("DynamicRNN.stop_when is for generating: use DynamicRNN(max_steps=n) and no step input.")
+        builder.stop_when(condition)
+
+    @property
+    def step_idx(self) -> LoDTensor:
+        """int64 `[rows, 1]`: how many steps have run before this one."""
+        return self._inside("step_idx").step_index()
+
+    def __call__(self) -> Any:
+        """The output, or a tuple of them: every step's value, under the outermost level of the step input."""
+        outputs = self._run()[: len(self._outputs)]
+        if not outputs:
+            raise ValueError("DynamicRNN: the block never called rnn.output(); for last states use rnn.final(memory).")
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def final(self, memory: LoDTensor) -> LoDTensor:
+        """`[sequences, ...]`: the memory after each sequence's last step, or its first value for an empty one."""
+        finals = self._run()[len(self._outputs) + len(self._records) :]
+        return finals[self._find("final", memory, self._memories, "rnn.memory() returned")]
+
+    def steps(self, y: LoDTensor) -> list[LoDTensor]:
+        """A recorded value at each step, for the sequences then running, longest first."""
+        records = self._run()[len(self._outputs) :]
+        whole = records[self._find("steps", y, [given for given, _ in self._records], "was passed to rnn.record()")]
+        segments, *inner = whole._levels()
+        items = whole._alias(lod.from_levels(tuple(inner)), whole._edge)
+        return [take(items, indices) for indices in Schedule(segments, self._reverse, self._path).items_by_step()]
+
+    def explain(self) -> str:
+        """What runs before the loop, fused in it, after it, or op by op, and why."""
+        return explain(self._finished().planned, mode.path or self._path)
+
+    def _inside(self, method: str) -> Builder:
+        if self._builder is None or mode.trace is not self._builder:
+            raise ValueError(f"DynamicRNN.{method} must be used directly inside `with rnn.block():` ({user_line()}).")
+        return self._builder
+
+    def _finished(self) -> Traced:
+        if self._traced is None:
+            raise ValueError(f"DynamicRNN: results exist only after `with rnn.block():` has ended ({user_line()}).")
+        return self._traced
+
+    def _from_outside(self, method: str, x: Any) -> LoDTensor:
+        x = widened(as_tensor(f"DynamicRNN.{method}", x))
+        if x._trace is self._builder or not x.shape or (x._trace and not has_rows(x)):
+            raise ValueError(
+                f"DynamicRNN.{method} takes a tensor with rows that was computed outside this block ({user_line()})."
+            )
+        return x
+
+    def _declare(self, group: list[LoDTensor], x: LoDTensor) -> None:
+        group.append(x)
+        traces = {each._trace for each in self._batch_inputs()}
+        if len(traces) > 1:
+            raise ValueError(
+                f"DynamicRNN: in a block inside a block, every input and init must be a value of the enclosing "
+                f"block ({user_line()}). Pass this one through the enclosing block's static_input()."
+            )
+        if traces == {None}:
+            count_sequences(self._steps, self._statics, self._inits)
+
+    def _batch_inputs(self) -> list[LoDTensor]:
+        return [x for x in self._steps + self._statics + self._inits if x.shape]
+
+    def _find(self, method: str, x: LoDTensor, among: Sequence[LoDTensor], described: str) -> int:
+        for index, candidate in enumerate(among):
+            if candidate is x:
+                return index
+        raise ValueError(f"DynamicRNN.{method}: expected the very tensor that {described} ({user_line()}).")
+
+    def _check_complete(self, builder: Builder) -> None:
+        if not (self._steps if self._max_steps is None else self._batch_inputs()):
+            raise ValueError(
+                "DynamicRNN: nothing defines the batch. Call rnn.step_input(x); or, to generate, give max_steps "
+                "and either a static input or a memory with init=."
+            )
+        for number, memory in enumerate(builder.memories[self._max_steps is not None :]):
+            if memory._number not in builder.updates:
+                raise ValueError(
+                    f"DynamicRNN: memory {number} of the block ({user_line()}) is never updated. "
+                    "Call rnn.update_memory(old, new), or use static_input() for a value that stays the same."
+                )
+
+    def _run(self) -> list[LoDTensor]:
+        planned, captures, indexed, _ = self._finished()
+        key = self._path, self._recording and mode.recording
+        if key not in self._results:
+            scan = Scan(planned, indexed, self._reverse, self._path, self._max_steps)
+            with using(recording=key[1]):
+                self._results[key] = apply(scan, *self._steps, *self._statics, *self._keys, *self._inits, *captures)
+        return self._results[key]

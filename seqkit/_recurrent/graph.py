@@ -1,0 +1,71 @@
+"""The step graph. Immutable, and free of lengths and values, so a block is its own plan's cache key."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .._core.op import Op, Spec, apply
+from .._core.tensor import LoDTensor
+
+
+class Node(NamedTuple):
+    op: Op
+    inputs: tuple[int, ...]  # values are numbered; a number indexes `Block.specs`
+    outputs: tuple[int, ...]
+
+
+class Total(NamedTuple):
+    """A value added up over the steps of each sequence."""
+
+    value: int
+    like: int | None  # the static input whose rows the total has; None for one row per sequence
+
+
+class Block(NamedTuple):
+    """One step of a loop."""
+
+    specs: tuple[Spec, ...]
+    nodes: tuple[Node, ...]
+    steps: tuple[int, ...]  # inputs with an item for each step
+    statics: tuple[int, ...]  # inputs with an item for each sequence
+    memories: tuple[int, ...]
+    shared: tuple[int, ...]  # inputs that all rows share
+    updates: tuple[int, ...]  # the next value of each memory
+    outputs: tuple[int, ...]
+    stop: tuple[int, ...] = ()  # at most one; a block that has one counts its steps in its first memory
+    totals: tuple[Total, ...] = ()  # only in a backward loop
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return self.steps + self.statics + self.memories + self.shared
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return self.updates + self.outputs + self.stop + tuple(total.value for total in self.totals)
+
+
+Values = dict[int, LoDTensor]
+
+
+def evaluate(nodes: Iterable[Node], values: Values) -> None:
+    """Apply each node's op, to tensors or to the symbols of another trace, and add the results to `values`."""
+    for op, inputs, outputs in nodes:
+        result = apply(op, *[values[number] for number in inputs])
+        values.update(zip(outputs, result if isinstance(result, list) else [result], strict=True))
+
+
+def needed_for(nodes: Sequence[Node], wanted: Iterable[int]) -> tuple[Node, ...]:
+    """The nodes that `wanted` depend on, in order."""
+    live, kept = set(wanted), []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    return tuple(reversed(kept))
+
+
+def inputs_of(nodes: Iterable[Node]) -> list[int]:
+    return [number for node in nodes for number in node.inputs]
+
+
+def unique(numbers: Iterable[int]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(numbers))

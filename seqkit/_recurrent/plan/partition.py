@@ -1,0 +1,63 @@
+"""Hoist what no memory feeds to before the loop, and sink what feeds no memory to after it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..._primitives.dense import Broadcast, Detach, Map, Reshape
+from ..._primitives.layout import Concat, Split
+from ..graph import Block, Node, inputs_of, unique
+from .fusable import obstacle
+from .phases import Phase, phases, pinned
+
+_CHEAPER_FUSED = (Map, Split, Concat, Reshape, Broadcast, Detach)  # than as a pass over memory of their own
+
+
+@dataclass(frozen=True)
+class Plan:
+    block: Block
+    per_sequence: list[Node]  # run first, on the static inputs and captures as they are
+    per_step: list[Node]  # then on all steps of all sequences at once
+    loop: Block
+    after: list[Node]  # again on all steps at once
+    static: frozenset[int]  # values with an item per sequence, which `per_step` and `after` must repeat
+    obstacles: list[tuple[Node, str]]  # what keeps the loop from being fused
+    kernels: dict[Any, Any] = field(default_factory=dict)  # by device and the gradients wanted
+
+
+def partition(block: Block) -> Plan:
+    phase = phases(block)
+    looped: list[Node] = []
+    after: list[Node] = []
+    in_loop = {*block.updates, *block.stop}
+    for node in reversed(block.nodes):
+        if phase[node.outputs[0]] == Phase.LOOP:
+            if pinned(block, node) or not in_loop.isdisjoint(node.outputs):
+                in_loop.update(node.inputs)
+                looped.insert(0, node)
+            else:
+                after.insert(0, node)
+    obstacles = [(node, reason) for node in looped if (reason := obstacle(block, node))]
+
+    per_step: list[Node] = []
+    outside = {*block.outputs, *inputs_of(after)}
+    for node in reversed(block.nodes):
+        if phase[node.outputs[0]] == Phase.STEP:
+            cheap = isinstance(node.op, _CHEAPER_FUSED) and not obstacles and not obstacle(block, node)
+            if cheap and outside.isdisjoint(node.outputs):
+                phase.update(dict.fromkeys(node.outputs, Phase.LOOP))
+                looped.insert(0, node)
+            else:
+                outside.update(node.inputs)
+                per_step.insert(0, node)
+
+    read = unique([*inputs_of(looped), *block.updates, *block.stop])
+    made = {*block.memories, *(number for node in looped for number in node.outputs)}
+    steps, statics, shared = (
+        tuple(number for number in read if phase[number] == wanted)
+        for wanted in (Phase.STEP, Phase.STATIC, Phase.SHARED)
+    )
+    outputs = unique(number for number in (*block.outputs, *inputs_of(after)) if number in made)
+    loop = Block(block.specs, tuple(looped), steps, statics, block.memories, shared, block.updates, outputs, block.stop)
+    per_sequence = [node for node in block.nodes if phase[node.outputs[0]] <= Phase.STATIC]
+    static = frozenset(number for number, each in phase.items() if each == Phase.STATIC)
+    return Plan(block, per_sequence, per_step, loop, after, static, obstacles)

@@ -1,0 +1,63 @@
+"""Reorder sums that contain products, so that the terms that can leave the loop come first.
+
+`h @ U + x @ W + b` becomes `((b + x @ W) + h @ U)`: the inner sum is hoisted as one product, and the loop's
+product starts its accumulators from it. This changes rounding, so every path but "reference" uses the result.
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from ..._core.mode import FLOAT32, using
+from ..._core.tensor import LoDTensor
+from ..._primitives import dense
+from ..._primitives.products import MatMul, affine
+from ..graph import Block, Node, Values, evaluate, inputs_of, needed_for
+from ..trace import Trace, numbers
+from .phases import Phase, phases
+
+
+class _Term(NamedTuple):
+    value: int
+    weight: int | None = None
+
+
+def regroup(block: Block) -> Block:
+    phase, uses = phases(block), Counter([*inputs_of(block.nodes), *block.results])
+    sums: dict[int, list[_Term]] = {}
+
+    def terms(number: int, node: Node) -> list[_Term]:
+        alike = block.specs[number] == block.specs[node.outputs[0]]
+        return sums[number] if number in sums and uses[number] == 1 and alike else [_Term(number)]
+
+    trace = Trace(None)  # type: ignore[arg-type]  # no constant is made here, so no device is needed
+    values: Values = {number: trace.symbol(block.specs[number]) for number in block.inputs}
+
+    def add_term(total: LoDTensor | None, term: _Term, in_loop: bool) -> LoDTensor:
+        x = values[term.value]
+        if term.weight is not None:
+            weight = values[term.weight]
+            if not (in_loop and x._lod and weight.shape[1] == 1 and x.ndim == 2):
+                return affine(x, weight, total)
+            # An attention score. As a row sum it joins the sweep that makes x, and its gradient needs no saved x.
+            x = dense.reduce("sum", dense.multiply(x, dense.reshape(weight, weight.shape[:1])), 1)
+        return x if total is None else dense.add(total, x)
+
+    with using(trace=trace, recording=trace.recording, float=FLOAT32):
+        for node in block.nodes:
+            result = node.outputs[0]
+            if node.op == MatMul():
+                sums[result] = [_Term(*node.inputs[:2]), *(t for n in node.inputs[2:] for t in terms(n, node))]
+            elif node.op is dense.add and len({block.specs[number].dtype for number in node.inputs}) == 1:
+                sums[result] = [term for number in node.inputs for term in terms(number, node)]
+            if any(term.weight is not None for term in sums.get(result, ())):
+                total = None
+                for term in sorted(sums[result], key=lambda term: (phase[term.value], term.weight is not None)):
+                    total = add_term(total, term, phase[term.value] == Phase.LOOP)
+                assert total is not None
+                values[result] = total
+            else:
+                evaluate([node], values)
+
+    groups = [numbers([values[number] for number in group]) for group in block[2:9]]
+    rewritten = Block(tuple(trace.specs), tuple(trace.nodes), *groups)  # type: ignore[arg-type]
+    return rewritten._replace(nodes=needed_for(rewritten.nodes, rewritten.results))

@@ -1,0 +1,49 @@
+"""Carrying out a plan: hoisted ops on the tape, then the loop, then sunk ops on the tape."""
+
+from collections.abc import Sequence
+
+from seqkit_kernels.segments import Segments
+
+from ..._core.mode import mode
+from ..._core.tensor import LoDTensor
+from ..._primitives.indexing import take
+from ..graph import Values, evaluate
+from ..plan import Plan
+from .fused import FusedLoop
+from .schedule import Results, Schedule
+from .stepwise import run_stepwise
+
+
+class _AllSteps(dict[int, LoDTensor]):
+    """Values with an item for every step of every sequence. Static ones are repeated when first asked for."""
+
+    def __init__(self, plan: Plan, values: Values, steps: Segments) -> None:
+        self._static, self._values, self.steps = plan.static, values, steps
+
+    def __missing__(self, number: int) -> LoDTensor:
+        x = self._values[number]
+        self[number] = take(x, self.steps.seq_ids) if number in self._static else x
+        return self[number]
+
+
+def run_plan(plan: Plan, schedule: Schedule, inputs: Sequence[LoDTensor]) -> Results:
+    loop, values = plan.loop, dict(zip(plan.block.inputs, inputs, strict=True))
+    evaluate(plan.per_sequence, values)
+    all_steps = _AllSteps(plan, values, schedule.steps)
+    evaluate(plan.per_step, all_steps)
+
+    backend, finals = inputs[0]._backend, list[LoDTensor]()
+    if loop.results:
+        inputs = [all_steps[n] for n in loop.steps] + [values[n] for n in loop.statics + loop.memories + loop.shared]
+        if plan.obstacles:
+            outputs, finals, all_steps.steps = run_stepwise(loop, schedule, inputs)
+        else:
+            wanted = tuple([x._edge is not None for x in inputs]) if mode.recording else ()
+            fused = plan.kernels.get((backend, wanted))
+            if fused is None:
+                fused = plan.kernels[backend, wanted] = FusedLoop(loop, backend, wanted)
+            outputs, finals, all_steps.steps = fused(schedule, inputs)
+        all_steps.update(zip(loop.outputs, outputs, strict=True))
+
+    evaluate(plan.after, all_steps)
+    return Results([all_steps[number] for number in plan.block.outputs], finals, all_steps.steps)

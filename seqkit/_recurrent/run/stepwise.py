@@ -1,0 +1,63 @@
+"""A block run from Python, op by op on the tape: the "reference" path, and the loop of a plan that cannot be fused."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from seqkit_kernels.segments import Segments
+
+from ..._core.op import apply
+from ..._core.tensor import LoDTensor
+from ..._primitives.dense import Broadcast
+from ..._primitives.indexing import take
+from ..._primitives.layout import Split, consecutive, join
+from ..graph import Block, Values, evaluate
+from .schedule import Results, Schedule
+
+
+def _cut(x: LoDTensor, groups: list[np.ndarray]) -> list[LoDTensor]:
+    """`[take(x, group) for group in groups]`, but with one gradient for `x` in all rather than one per group."""
+    lods = [x._lod.take(group)[0] if x._lod else None for group in groups]
+    sizes = [each.levels[-1].total if each else len(group) for each, group in zip(lods, groups, strict=True)]
+    pieces = apply(Split(0, consecutive(sizes)), take(x, np.concatenate(groups)))
+    return [piece._alias(structure, piece._edge) for piece, structure in zip(pieces, lods, strict=True)]
+
+
+def run_stepwise(block: Block, schedule: Schedule, inputs: Sequence[LoDTensor]) -> Results:
+    values: Values = dict(zip(block.inputs, inputs, strict=True))
+    groups = (schedule.items_by_step() if block.steps else None) or [np.empty(0, np.int64)]
+    by_step = {number: _cut(values[number], groups) for number in block.steps}
+    running, lengths = schedule.steps.order, schedule.steps.lengths.copy()
+    for memory in block.memories:
+        if not values[memory].shape:
+            values[memory] = apply(Broadcast((len(running), *block.specs[memory].shape[1:])), values[memory])
+    values.update({number: take(values[number], running) for number in block.statics + block.memories})
+
+    ended: list[tuple[np.ndarray, list[LoDTensor]]] = []
+    taken: list[tuple[np.ndarray, list[LoDTensor]]] = []
+    while True:
+        done = lengths[running] <= len(taken)
+        if done.any():
+            ended.append((running[done], [take(values[memory], np.flatnonzero(done)) for memory in block.memories]))
+            values.update({n: take(values[n], np.flatnonzero(~done)) for n in block.statics + block.memories})
+            running = running[~done]
+        if taken and not len(running):  # even an empty batch takes a step, which gives its outputs and gradients
+            break
+        values.update({number: pieces[len(taken)] for number, pieces in by_step.items()})
+        evaluate(block.nodes, values)
+        taken.append((running, [values[number] for number in block.outputs]))
+        for number in block.stop:
+            lengths[running[values[number].numpy()[:, 0]]] = len(taken)
+        values.update({memory: values[new] for memory, new in zip(block.memories, block.updates, strict=True)})
+    ended.append((running, [values[memory] for memory in block.memories]))
+
+    steps = Segments(lengths) if block.stop else schedule.steps
+    starts = steps.offsets[1:] - 1 if schedule.reverse else steps.offsets[:-1]
+    items = [(starts[ids] + (-step if schedule.reverse else step), ys) for step, (ids, ys) in enumerate(taken)]
+    return Results(_in_order(items), _in_order(ended), steps)
+
+
+def _in_order(parts: list[tuple[np.ndarray, list[LoDTensor]]]) -> list[LoDTensor]:
+    """Whole tensors from parts, each of which says where its items belong."""
+    order = np.concatenate([places for places, _ in parts]).argsort()
+    return [take(join(pieces), order) for pieces in zip(*(tensors for _, tensors in parts), strict=True)]

@@ -1,0 +1,110 @@
+"""Recording ops on symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from seqkit_kernels.backend import Backend
+
+from .._core.mode import mode, user_line
+from .._core.op import Op, Spec, spec_of
+from .._core.tensor import LoDTensor, has_rows
+from .._primitives.dense import Detach
+from .._primitives.rules import show
+from .graph import Node
+
+
+class Symbol(LoDTensor):
+    """A value in a block: it has a dtype, a row shape and a LoD depth, but no data."""
+
+    __slots__ = ("_number", "_trace")
+
+    def __init__(self, trace: Trace, number: int, spec: Spec) -> None:
+        self._trace, self._number, self._backend, self._edge = trace, number, trace.backend, None
+        self._shape, self._dtype, self._lod = spec
+
+    def _levels(self) -> NoReturn:
+        if mode.trace is None:
+            raise ValueError(
+                f"a value from inside a DynamicRNN block is used after the block ({user_line()}). "
+                "Pass it to rnn.output() and call rnn(), or use rnn.final() or rnn.steps()."
+            )
+        raise ValueError(
+            f"a step value has no data or lengths to read, because a block runs once, on symbols ({user_line()}). "
+            "Choose with ops.where(), end sequences with rnn.stop_when(), and inspect values with rnn.record()."
+        )
+
+    _data = property(_levels)
+
+    def __repr__(self) -> str:
+        levels = f", {self._lod.depth} LoD levels" if self._lod else ""
+        return f"LoDTensor(step value {show(self._shape)}, dtype={self.dtype}{levels})"
+
+
+class Trace:
+    """A graph being recorded. Ops on real tensors alone still run at once, and their results are captured.
+
+    A `reusable` trace records those ops too, so that it stays right when the parameters in it change.
+    """
+
+    def __init__(self, backend: Backend, parent: Trace | None = None, reusable: bool = False) -> None:
+        self.backend, self.parent, self.reusable, self.recording = backend, parent, reusable, mode.recording
+        self.specs: list[Spec] = []
+        self.nodes: list[Node] = []
+        self.captures: dict[int, tuple[LoDTensor, Symbol]] = {}  # by the id() of the tensor
+        self._first_with_lod: dict[Any, Symbol] = {}
+
+    def symbol(self, spec: Spec) -> Symbol:
+        self.specs.append(spec)
+        symbol = Symbol(self, len(self.specs) - 1, spec)
+        if spec.lod is not None:
+            self._first_with_lod.setdefault(spec.lod, symbol)
+        return symbol
+
+    def owner(self, inputs: Sequence[LoDTensor]) -> Trace | None:
+        """The innermost trace that an op on `inputs` belongs to."""
+        if self.reusable or any(x._trace is self for x in inputs):
+            return self
+        return self.parent and self.parent.owner(inputs)
+
+    def adopt(self, x: LoDTensor) -> Symbol:
+        """`x` if it is one of this trace's symbols; otherwise a symbol for it that all rows share."""
+        if isinstance(x, Symbol) and x._trace is self:
+            return x
+        if id(x) not in self.captures:
+            if x._trace is not None and not (self.parent and self.parent.owner([x]) is x._trace):
+                raise ValueError(
+                    f"a value from another DynamicRNN block is used in this one ({user_line()}). "
+                    "Pass it to that block's rnn.output(), and give the result to step_input() or static_input()."
+                )
+            if has_rows(x):
+                raise ValueError(
+                    f"a tensor with sequences of its own is used directly in a block ({user_line()}). Use "
+                    "rnn.step_input(x) to step through it, or rnn.static_input(x) for each step to see it whole."
+                )
+            self.captures[id(x)] = x, self.symbol(spec_of(x))
+        return self.captures[id(x)][1]
+
+    def record(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+        symbols = [self.adopt(x) for x in inputs]
+        if self.recording and not mode.recording:  # under no_grad() inside the block
+            symbols = [self._append(Detach(), [x]) for x in symbols]
+        for i in op.structure_only:
+            if i < len(symbols):  # an earlier value will do as well, and may let the op leave the loop
+                symbols[i] = self._first_with_lod.get(symbols[i]._lod, symbols[i])
+        return self._append(op, symbols)
+
+    def _append(self, op: Op, inputs: list[Symbol]) -> Any:
+        out = op.infer(*inputs)
+        outputs = [self.symbol(spec) for spec in (out if isinstance(out, list) else [out])]
+        self.nodes.append(Node(op, numbers(inputs), numbers(outputs)))
+        return outputs if isinstance(out, list) else outputs[0]
+
+    def release(self) -> None:
+        """Drop the references to symbols, which point back here, so that no cycle keeps tensors alive."""
+        self.captures, self._first_with_lod = {}, {}
+
+
+def numbers(symbols: Sequence[Any]) -> tuple[int, ...]:
+    return tuple([symbol._number for symbol in symbols])

@@ -1,0 +1,128 @@
+"""Layers that treat each row on its own."""
+
+import math
+from typing import Any
+
+from .. import ops
+from .._core.arguments import number, whole_number
+from .._core.parameter import Parameter
+from .._core.tensor import LoDTensor
+from .._primitives import random
+from .._primitives.dense import floating
+from .._primitives.products import affine
+from ..ops._pointwise import activate, checked_activation
+from ..ops._reduce import standardise
+from ._init import uniform
+from ._layer import Layer
+
+
+class Dense(Layer):
+    """`activation(x_0 @ weight + x_1 @ weight_1 + ... + bias)`, over the last axis of one input or several.
+
+    Parameters: `weight [D_0, units]`, `weight_1 [D_1, units]` and so on, and `bias [units]`.
+    """
+
+    weight: Parameter
+    bias: Parameter | None = None
+
+    def __init__(self, units: int, activation: str | None = None, bias: bool = True) -> None:
+        self.units = whole_number("Dense", "units", units)
+        self.activation = checked_activation("Dense", activation)
+        self._has_bias = bias
+
+    def build(self, *shapes: Any) -> None:
+        if not shapes:
+            raise TypeError("Dense needs at least one tensor.")
+        widths = [self._width(shape) for shape in shapes]
+        self._names = ["weight"] + [f"weight_{i}" for i in range(1, len(widths))]
+        for name, width in zip(self._names, widths, strict=True):
+            self.add_parameter(name, (width, self.units), uniform(math.sqrt(6 / (sum(widths) + self.units))))
+        if self._has_bias:
+            self.add_parameter("bias", self.units, "zeros")
+
+    def forward(self, *xs: LoDTensor) -> LoDTensor:
+        if len(xs) != len(self._names):
+            raise ValueError(f"Dense was set up for {len(self._names)} inputs, but is given {len(xs)}.")
+        self._expect(*xs)
+        total: Any = self.bias
+        for x, name in zip(xs, self._names, strict=True):
+            total = affine(x, getattr(self, name), total)
+        return activate(self.activation, total)
+
+
+class Embedding(Layer):
+    """`[T, width]`: the rows of `weight [count, width]` that integer ids, `[T]` or `[T, 1]`, name."""
+
+    weight: Parameter
+
+    def __init__(self, count: int, width: int) -> None:
+        self.count, self.width = whole_number("Embedding", "count", count), whole_number("Embedding", "width", width)
+
+    def build(self, *shapes: Any) -> None:
+        self.add_parameter("weight", (self.count, self.width), "normal")
+
+    def forward(self, ids: LoDTensor) -> LoDTensor:
+        return ops.embedding(ids, self.weight)
+
+
+class LayerNorm(Layer):
+    """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last axis. Both parameters are `[D]`."""
+
+    weight: Parameter
+    bias: Parameter
+
+    def __init__(self, epsilon: float = 1e-5) -> None:
+        self.epsilon = number("LayerNorm", "epsilon", epsilon)
+
+    def build(self, *shapes: Any) -> None:
+        if len(shapes) != 1:
+            raise ValueError(f"LayerNorm takes one tensor, not {len(shapes)}.")
+        self.add_parameter("weight", self._width(shapes[0]), "ones")
+        self.add_parameter("bias", self._width(shapes[0]), "zeros")
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        self._expect(x)
+        return standardise(x, self.epsilon) * self.weight + self.bias
+
+
+class Dropout(Layer):
+    """In training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`.
+
+    With `per_sequence`, all rows of an innermost sequence, and all steps of a block, share one mask.
+    """
+
+    def __init__(self, p: float, per_sequence: bool = False) -> None:
+        self.p, self.per_sequence = number("Dropout", "p", p, high=1), per_sequence
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        return dropout(x, self.p, self.per_sequence) if self.training else x
+
+
+def dropout(x: LoDTensor, p: float, per_sequence: bool = False) -> LoDTensor:
+    if p == 0:
+        return x
+    return floating(x) * (1 / (1 - p) if p < 1 else 0.0) * random.bernoulli(x, 1 - p, per_sequence)
+
+
+class Sequential(Layer):
+    """Layers, or other functions, applied in turn. A tuple of outputs becomes the next one's several inputs."""
+
+    def __init__(self, *layers: Any) -> None:
+        for layer in layers:
+            if not callable(layer) or isinstance(layer, type):
+                raise TypeError(
+                    f"Sequential takes layers as separate arguments, as in Sequential(a, b), not {layer!r}."
+                )
+        self.layers = list(layers)
+
+    def forward(self, *inputs: Any) -> Any:
+        result: Any = inputs[0] if len(inputs) == 1 else inputs
+        for layer in self.layers:
+            result = layer(*result) if isinstance(result, tuple) else layer(result)
+        return result
+
+    def __getitem__(self, index: int) -> Any:
+        return self.layers[index]
+
+    def __len__(self) -> int:
+        return len(self.layers)

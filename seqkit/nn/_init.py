@@ -1,0 +1,47 @@
+"""Initial values for parameters."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from seqkit_kernels.backend import Shape
+
+from .._core.arguments import one_of
+from .._core.seeding import weight_generator
+
+
+def uniform(bound: float) -> Callable[[Shape], np.ndarray]:
+    return lambda shape: weight_generator().uniform(-bound, bound, shape)
+
+
+def _glorot(shape: Shape) -> np.ndarray:
+    return uniform(math.sqrt(6 / max(math.prod(shape[:-1]) + math.prod(shape[-1:]), 1)))(shape)
+
+
+def _orthogonal(shape: Shape) -> np.ndarray:
+    from scipy.linalg import qr  # slow to import, and rarely needed
+
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    q, r = qr(weight_generator().standard_normal((max(rows, columns), min(rows, columns))), mode="economic")
+    q *= np.sign(np.diag(r))  # makes the choice uniform among orthogonal matrices
+    return (q if rows >= columns else q.T).reshape(shape)
+
+
+_NAMED: dict[str, Callable[[Shape], np.ndarray]] = {
+    "zeros": np.zeros,
+    "ones": np.ones,
+    "normal": lambda shape: weight_generator().standard_normal(shape),
+    "glorot": _glorot,
+    "orthogonal": _orthogonal,
+}
+
+
+def initial_values(who: str, init: Any, shape: Shape) -> np.ndarray:
+    if isinstance(init, str):
+        init = _NAMED[one_of(who, "init", init, _NAMED)]
+    values = np.asarray(init(shape) if callable(init) else init)
+    if values.shape not in (shape, ()):
+        raise ValueError(f"{who}: init gives shape {values.shape}, but the parameter has shape {shape}.")
+    return np.broadcast_to(values, shape)

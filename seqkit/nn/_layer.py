@@ -1,0 +1,245 @@
+"""The base class of all layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from seqkit_kernels import get_backend
+from seqkit_kernels.backend import Shape
+
+from .._core import host, seeding
+from .._core.arguments import whole_number
+from .._core.mode import FLOAT32, mode, using
+from .._core.parameter import Parameter
+from .._core.tensor import LoDTensor
+from . import _samples
+from ._init import initial_values
+from ._summary import tabulate
+
+
+class Layer:
+    """A function with parameters, which learns their sizes from its first inputs.
+
+    Subclass it and write `forward`. Make parameters in `build`, with `add_parameter`. Sublayers and parameters
+    are found in attributes, and in lists, tuples and dicts there.
+    """
+
+    training = True
+    """Whether the layer is in training mode; see `train` and `eval`."""
+    output_shapes: list[Shape] | None = None
+    """After set-up, the shape of one row of each output."""
+
+    # Class-level defaults, so that a subclass need not call `super().__init__()`.
+    _input_shapes: tuple[Any, ...] | None = None  # set once `build` has run
+    _dtype: np.dtype | None = None
+    _frozen = False
+    _loaded: Mapping[str, np.ndarray] = {}  # values from `load_state_dict` for parameters yet to be made
+    _revision = 0  # counts changes to the layer's settings, after which a traced cell is out of date
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name != "training":
+            vars(self)["_revision"] = self._revision + 1
+
+    def build(self, *sample_shapes: Any, **_: Any) -> None:
+        """Make the parameters, given each input's shape without its row axis. Runs once, eagerly even in a block."""
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        """Compute the output, or a tuple of them."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward().")
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        inputs = _samples.as_inputs(inputs)
+        if self._input_shapes is None:
+            self._build_for(inputs)
+        result = self.forward(*inputs, **options)
+        if self.output_shapes is None:
+            self.output_shapes = [y.shape[1:] for y in _samples.tensors_in(result)]
+        return result
+
+    def _build_for(self, inputs: Sequence[Any]) -> None:
+        before, shapes = dict(vars(self)), _samples.shapes_of(inputs)
+        if self._dtype is None:
+            self._dtype = next((x.dtype for x in _samples.tensors_in(inputs) if x.dtype.kind == "f"), FLOAT32)
+        try:
+            with using(trace=None):
+                self.build(*shapes)
+            if self._loaded:
+                raise ValueError(f"{type(self).__name__}: values were loaded for {list(self._loaded)}, which it lacks.")
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+        self._input_shapes = shapes
+
+    def setup(self, *samples: Any) -> Self:
+        """Make all parameters and set `output_shapes`, from a sample shape or an example tensor for each input.
+
+        The first call does this by itself.
+        """
+        examples = [_samples.example_for(type(self).__name__, x, self._dtype or mode.float) for x in samples]
+        modes = [(layer, layer.training) for layer in self._layers().values()]
+        try:
+            with using(trace=None, recording=False), seeding.keys_restored():
+                self.output_shapes = [y.shape[1:] for y in _samples.tensors_in(self.eval()(*examples))]
+        finally:
+            for layer, training in modes:
+                layer.training = training
+        return self
+
+    def add_parameter(self, name: str, shape: Sequence[int] | int, init: Any = "glorot") -> Parameter:
+        """Make a parameter, store it as the attribute `name`, and return it.
+
+        `init` is "glorot", "normal", "orthogonal", "zeros" or "ones"; a number or array; or a function of the shape.
+        """
+        who = f"{type(self).__name__}.add_parameter({name!r})"
+        if not isinstance(name, str) or not name or "." in name or getattr(self, name, None) is not None:
+            raise ValueError(f"{who}: the name must be a string without dots that the layer does not use yet.")
+        sizes = tuple(
+            whole_number(who, "a size", n, least=0) for n in (shape if isinstance(shape, Sequence) else [shape])
+        )
+        values = initial_values(who, self._loaded.get(name, init), sizes)
+        parameter = Parameter(values.astype(self._dtype or FLOAT32), requires_grad=not self._frozen)
+        self._loaded = {key: array for key, array in self._loaded.items() if key != name}
+        setattr(self, name, parameter)
+        return parameter
+
+    def _members(self, prefix: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Layer | Parameter]]:
+        """Every parameter and sublayer once, under the first dotted name that leads to it."""
+        seen = {id(self)} if seen is None else seen
+        pending = [(prefix + name, value) for name, value in reversed(vars(self).items())]
+        while pending:
+            name, value = pending.pop()
+            if isinstance(value, Layer | Parameter | list | tuple | dict) and id(value) not in seen:
+                seen.add(id(value))
+                if isinstance(value, Layer | Parameter):
+                    yield name, value
+                    yield from value._members(f"{name}.", seen) if isinstance(value, Layer) else ()
+                else:
+                    items = value.items() if isinstance(value, dict) else enumerate(value)
+                    pending += reversed([(f"{name}.{key}", item) for key, item in items])
+
+    def _layers(self) -> dict[str, Layer]:
+        return {"": self} | {name: member for name, member in self._members() if isinstance(member, Layer)}
+
+    def _named_parameters(self) -> dict[str, Parameter]:
+        return {name: member for name, member in self._members() if isinstance(member, Parameter)}
+
+    def parameters(self) -> list[Parameter]:
+        """Every parameter made so far, frozen or not, here and in sublayers. A shared one appears once."""
+        return [member for _, member in self._members() if isinstance(member, Parameter)]
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """A copy of every parameter's values, by dotted name."""
+        waiting = {
+            f"{prefix}.{name}".lstrip("."): values
+            for prefix, layer in self._layers().items()
+            for name, values in layer._loaded.items()
+        }
+        return {name: np.array(values) for name, values in (self._named_parameters() | waiting).items()}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Take the values in `state`, all or none. A layer that is not set up yet keeps its share until it is.
+
+        With `strict`, a name that is missing from `state`, or that the layer does not have, is an error.
+        """
+        parameters, layers = self._named_parameters(), self._layers()
+        later = {name: layers.get(name.rpartition(".")[0]) for name in state if name not in parameters}
+        unknown = [name for name, layer in later.items() if layer is None or layer._input_shapes is not None]
+        missing = [name for name in parameters if name not in state]
+        if strict and (missing or unknown):
+            raise ValueError(f"load_state_dict: missing {missing}, unexpected {unknown}; strict=False skips them.")
+        ready = [(p, p._matching(f"load_state_dict, {n}", state[n])) for n, p in parameters.items() if n in state]
+        for parameter, values in ready:
+            parameter._replace(values._data)
+        for name, layer in later.items():
+            if layer is not None and name not in unknown:
+                layer._loaded = {**layer._loaded, name.rpartition(".")[2]: np.array(state[name])}
+
+    def zero_grad(self) -> None:
+        """Forget every parameter's gradient."""
+        for parameter in self.parameters():
+            parameter.zero_grad()
+
+    def train(self, training: bool = True) -> Self:
+        """Put this layer and its sublayers in training mode, in which dropout acts."""
+        for layer in self._layers().values():
+            layer.training = training
+        return self
+
+    def eval(self) -> Self:
+        """Leave training mode."""
+        return self.train(False)
+
+    def freeze(self) -> Self:
+        """Give no gradient to the parameters here and in sublayers, including those made later."""
+        return self._set_frozen(True)
+
+    def unfreeze(self) -> Self:
+        """Undo `freeze`."""
+        return self._set_frozen(False)
+
+    def _set_frozen(self, frozen: bool) -> Self:
+        for layer in self._layers().values():
+            vars(layer)["_frozen"] = frozen
+        for parameter in self.parameters():
+            parameter.requires_grad = not frozen
+        return self
+
+    def to(self, device: str | None = None, dtype: Any = None) -> Self:
+        """Move or convert the parameters in place, including those made later."""
+        if device is not None:
+            get_backend(device)  # refuses every device but the one there is
+        if dtype is not None:
+            if (dtype := host.as_dtype(dtype)).kind != "f":
+                raise TypeError(f"{type(self).__name__}.to: parameters are float32 or float64, not {dtype}.")
+            for layer in self._layers().values():
+                layer._dtype = dtype
+            for parameter in self.parameters():
+                parameter._convert(dtype)
+        return self
+
+    def summary(self) -> str:
+        """Print, and return, a table of each layer's input shapes, output shapes and number of parameters."""
+        rows = [
+            (name, type(layer).__name__, layer._input_shapes, layer.output_shapes, layer.parameters())
+            for name, layer in self._layers().items()
+        ]
+        print(table := tabulate(rows))
+        return table
+
+    def _expect(self, *inputs: LoDTensor) -> None:
+        """For a layer whose parameters fit only the shapes that it was set up for."""
+        shapes = tuple([getattr(x, "shape", (0, "not a tensor"))[1:] for x in inputs])
+        assert self._input_shapes is not None
+        if shapes != self._input_shapes[: len(shapes)]:
+            raise ValueError(
+                f"{type(self).__name__} was set up for rows of shape {list(self._input_shapes)}, "
+                f"but is given {list(shapes)}. Use a separate layer for inputs of another size."
+            )
+
+    def _width(self, shape: Any) -> int:
+        """The last size of a sample shape."""
+        if not shape or not isinstance(shape[-1], int):
+            raise ValueError(
+                f"{type(self).__name__} takes tensors of shape [rows, features], but is given rows of shape {shape}. "
+                "Make a [T] tensor [T, 1] with ops.reshape, and pass several inputs as separate arguments."
+            )
+        return shape[-1]
+
+
+def members_of(who: str, model: Any) -> Layer:
+    """A layer, a parameter or a list of them as one layer, which sees parameters that are made later."""
+    if isinstance(model, Layer):
+        return model
+    holder = Layer()
+    vars(holder)["model"] = model = list(model) if isinstance(model, Iterator) else model
+    items = model.values() if isinstance(model, dict) else model if isinstance(model, list | tuple) else None
+    if items is None and not isinstance(model, Parameter):
+        raise TypeError(f"{who} takes a layer, an nn.Parameter or a list of them, not {type(model).__name__}.")
+    for item in items or ():
+        members_of(who, item)
+    return holder

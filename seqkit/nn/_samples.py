@@ -1,0 +1,51 @@
+"""Sample shapes: the shapes of a layer's inputs and outputs, without the row axis."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from .._core.tensor import LoDTensor
+
+
+def as_inputs(value: Any) -> Any:
+    """NumPy arrays as tensors, also within a state such as `(h, c)`."""
+    if isinstance(value, np.ndarray):
+        return LoDTensor(value)
+    return tuple(map(as_inputs, value)) if type(value) is tuple else value
+
+
+def tensors_in(value: Any) -> Iterator[LoDTensor]:
+    if isinstance(value, LoDTensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def shapes_of(inputs: Any) -> tuple[Any, ...]:
+    """A shape for each tensor and a tuple of shapes for each group of them; other arguments are left out."""
+    return tuple(
+        x.shape[1:] if isinstance(x, LoDTensor) else shapes_of(x)
+        for x in inputs
+        if next(tensors_in(x), None) is not None and not isinstance(x, dict)
+    )
+
+
+def example_for(who: str, sample: Any, dtype: np.dtype) -> Any:
+    """A tensor stays as it is. A shape becomes an empty batch, which runs no kernel and changes no state."""
+    if isinstance(sample, LoDTensor | np.ndarray):
+        return as_inputs(sample)
+    sample = [sample] if isinstance(sample, Integral) else sample
+    if not isinstance(sample, list | tuple):
+        raise TypeError(
+            f"{who}.setup takes a shape, such as [64], or an example tensor for each input, not {sample!r}."
+        )
+    if not all(isinstance(size, Integral) for size in sample):
+        return tuple(example_for(who, each, dtype) for each in sample)
+    if min(sample, default=1) < 1:
+        raise ValueError(
+            f"{who}.setup: a sample shape leaves out the row axis and has positive sizes, unlike {sample}."
+        )
+    return LoDTensor(np.empty((0, *sample), dtype), [[]])

@@ -1,0 +1,139 @@
+"""Ops that select by position."""
+
+from typing import Any
+
+import numpy as np
+
+from .._core import lod
+from .._core.arguments import axis_of, whole_number
+from .._core.mode import user_line
+from .._core.op import apply
+from .._core.tensor import ROWS, LoDTensor, constant
+from .._primitives import dense, rules
+from .._primitives.dense import as_tensor
+from .._primitives.indexing import Gather, TakeColumns, TopK, checked_ids, take
+from .._primitives.layout import Split, resized
+from ._reduce import pick_column
+from ._shape import refuse_moving_rows, transpose
+
+
+def embedding(ids: LoDTensor, table: LoDTensor) -> LoDTensor:
+    """`[T, W]`: the rows of `table [count, W]` that integer `ids`, `[T]` or `[T, 1]`, name.
+
+    Ids `[T, k]` give `[T, k, W]`.
+    """
+    ids, table = as_tensor("embedding", ids), as_tensor("embedding", table)
+    if table.ndim != 2 or table.shape[0] == ROWS:
+        raise ValueError(
+            f"embedding: the table, which comes second, must be [count, W], not {rules.show(table.shape)}."
+        )
+    ids = checked_ids("embedding", ids, table.shape[0])
+    return apply(Gather(), table, dense.row_shaped(ids, ()) if ids.shape[1:] == (1,) else ids)
+
+
+def _swap_with_last(x: LoDTensor, axis: int) -> LoDTensor:
+    order = list(range(x.ndim))
+    order[axis], order[-1] = order[-1], order[axis]
+    return x if axis == x.ndim - 1 else transpose(x, order)
+
+
+def take_along_axis(x: LoDTensor, indices: LoDTensor, axis: int = -1) -> LoDTensor:
+    """The elements of `x` that `indices` name along `axis`; on all other axes the two have the same shape."""
+    x, indices = as_tensor("take_along_axis", x), as_tensor("take_along_axis", indices)
+    axis = axis_of("take_along_axis", axis, x.ndim)
+    refuse_moving_rows("take_along_axis", x, axis)
+    if indices.shape == x.shape[:-1] and axis == x.ndim - 1:
+        indices = dense.reshape(indices, (*indices.shape, 1))
+    if indices.ndim != x.ndim or resized(indices.shape, axis, 0) != resized(x.shape, axis, 0):
+        raise ValueError(
+            f"take_along_axis: the shapes {rules.show(x.shape)} and {rules.show(indices.shape)} "
+            f"must be equal except on axis {axis}."
+        )
+    rules.common_lod("take_along_axis", [x, indices])
+    ids, x = _swap_with_last(checked_ids("take_along_axis", indices, x.shape[axis]), axis), _swap_with_last(x, axis)
+    return _swap_with_last(pick_column(x, ids) if ids.shape[-1] == 1 else apply(TakeColumns(), x, ids), axis)
+
+
+def top_k(x: LoDTensor, k: int, axis: int = -1) -> tuple[LoDTensor, LoDTensor]:
+    """The `k` largest elements along `axis`, in descending order, and their int64 indices; the first among equals."""
+    x = as_tensor("top_k", x)
+    axis = axis_of("top_k", axis, x.ndim)
+    refuse_moving_rows("top_k", x, axis)
+    if whole_number("top_k", "k", k, least=0) > x.shape[axis]:
+        raise ValueError(
+            f"top_k: k is {k}, but axis {axis} of {rules.show(x.shape)} has only {x.shape[axis]} elements."
+        )
+    x = _swap_with_last(x, axis)
+    ids = apply(TopK(int(k)), x)
+    return _swap_with_last(apply(TakeColumns(), x, ids), axis), _swap_with_last(ids, axis)
+
+
+def _positions(index: Any, size: int) -> np.ndarray:
+    """The int64 positions that a number, slice, list or mask selects among `size`."""
+    if isinstance(index, slice):
+        return np.arange(*index.indices(size), dtype=np.int64)
+    chosen = np.asarray(index)
+    if chosen.dtype == bool and chosen.shape in ((size,), (size, 1)):
+        return np.flatnonzero(chosen)
+    if chosen.dtype == bool:
+        raise IndexError(f"a mask of shape {chosen.shape} cannot select among {size} items.")
+    if (chosen.size and chosen.dtype.kind not in "iu") or chosen.shape[1:] not in ((), (1,)):
+        raise TypeError(f"an index must be an integer, a slice, or a flat list of integers or booleans, not {index!r}.")
+    if len(outside := chosen[(chosen < -size) | (chosen >= size)]):
+        raise IndexError(f"index {outside[0]} is out of range for {size} items.")
+    chosen = chosen.astype(np.int64).ravel()
+    return np.where(chosen < 0, chosen + size, chosen)
+
+
+def _is_single(index: Any) -> bool:
+    return not isinstance(index, slice) and np.ndim(index) == 0
+
+
+def _is_everything(index: Any) -> bool:
+    return isinstance(index, slice) and index == slice(None)
+
+
+def _select_columns(x: LoDTensor, axis: int, index: Any) -> LoDTensor:
+    chosen = _positions(index, x.shape[axis])
+    if (np.diff(chosen) == 1).all():
+        start = int(chosen[0]) if len(chosen) else 0
+        y = apply(Split(axis, ((start, start + len(chosen)),)), x)[0]
+    else:
+        moved = _swap_with_last(x, axis)
+        ids = dense.for_each_row(constant(chosen, chosen.dtype, x), moved, (*moved.shape[1:-1], len(chosen)))
+        y = _swap_with_last(apply(TakeColumns(), moved, ids), axis)
+    return dense.reshape(y, y.shape[:axis] + y.shape[axis + 1 :]) if _is_single(index) else y
+
+
+def _select_items(x: LoDTensor, index: Any) -> LoDTensor:
+    if x.shape[0] == ROWS:
+        raise ValueError(
+            f"indexing axis 0 would mix the sequences of a block ({user_line()}); take columns: x[:, a:b]."
+        )
+    y = take(x, _positions(index, len(x) if x._lod else x.shape[0]))
+    if not _is_single(index):
+        return y
+    return y._alias(lod.from_levels(y._levels()[1:]), y._edge) if y._lod else dense.reshape(y, y.shape[1:])
+
+
+def getitem(x: LoDTensor, key: Any) -> LoDTensor:
+    """Axis 0 counts outermost sequences, or rows without a LoD; a single index drops that level.
+
+    The other axes take an integer, a slice or a list, each on its own, or None for a new axis.
+    """
+    indices = list(key) if isinstance(key, tuple) else [key]
+    spare = x.ndim - len([index for index in indices if index is not None and index is not Ellipsis])
+    dots = [at for at, index in enumerate(indices) if index is Ellipsis] or [len(indices)]
+    if spare < 0 or len(dots) > 1:
+        raise IndexError(f"too many indices for a tensor of shape {rules.show(x.shape)}.")
+    indices[dots[0] : dots[0] + 1] = [slice(None)] * spare
+    axis = x.ndim
+    for index in reversed(indices):
+        if index is None:
+            refuse_moving_rows("a new axis", x, axis)
+            x = dense.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+            continue
+        axis -= 1
+        if not _is_everything(index):
+            x = _select_columns(x, axis, index) if axis else _select_items(x, index)
+    return x

@@ -1,0 +1,140 @@
+"""Reductions, and the normalisations and losses that are made of them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from seqkit_kernels import formula as f
+
+from .._core.arguments import axis_of
+from .._core.tensor import LoDTensor, constant
+from .._primitives import dense, rules
+from .._primitives.dense import Map, as_tensor
+from .._primitives.indexing import checked_ids
+from ._pointwise import exp, log, square, where
+
+Axes = int | Sequence[int] | None
+
+softmax_shift = Map("softmax shift", lambda top: f.select(abs(top) < math.inf, top, 0))
+_column_if_best = Map("argmax", lambda x, top, at: f.select(f.equal(x, top) | f.not_equal(x, x), at, 2**62))
+_inverse_root = Map("inverse root", lambda x: 1 / f.sqrt(x), lambda dy, y, x: dy * (y * y * y) * -0.5)
+
+
+def _axes(who: str, x: LoDTensor, axis: Axes) -> list[int]:
+    listed = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    axes = sorted(axis_of(who, each, x.ndim) for each in listed)
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"{who}: an axis is repeated in {axis}.")
+    for each in axes:
+        rules.keeps_sequences_apart(who, x, each)
+    return axes
+
+
+def _reduce(kind: str, x: LoDTensor, axes: list[int], keepdims: bool) -> LoDTensor:
+    if kind != "sum" and any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(f"{kind}: there is nothing to choose from along an empty axis of {rules.show(x.shape)}.")
+    shape = tuple(1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes)
+    y = dense.summable(x) if kind == "sum" or x.dtype == f.BOOL else x
+    if len(axes) > 1:
+        if axes == list(range(axes[0], axes[-1] + 1)):  # neighbours, which one pass can take together
+            before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
+            y, axes = dense.reshape(y, (*before, math.prod(x.shape[a] for a in axes), *after)), axes[:1]
+        y = y._alias(None, y._edge) if axes[0] == 0 else y
+    for axis in reversed(axes):
+        y = dense.reduce(kind, y, axis)
+    return dense.reshape(y if kind == "sum" else dense.astype(y, x.dtype), shape)
+
+
+def sum(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+    """The sum over `axis`, by default over everything. The LoD stays unless axis 0 is among them."""
+    x = as_tensor("sum", x)
+    return _reduce("sum", x, _axes("sum", x, axis), keepdims)
+
+
+def mean(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+    """The mean over `axis`, by default over everything. The mean of nothing is NaN."""
+    x = as_tensor("mean", x)
+    axes = _axes("mean", x, axis)
+    return _reduce("sum", x, axes, keepdims) / float(math.prod(x.shape[each] for each in axes))
+
+
+def max(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+    """The largest element along `axis`, by default of all. Equal largest ones share the gradient."""
+    x = as_tensor("max", x)
+    return _reduce("max", x, _axes("max", x, axis), keepdims)
+
+
+def _columns(x: LoDTensor, axis: int) -> LoDTensor:
+    """0, 1, 2, ... along `axis`, shaped to broadcast against `x`."""
+    return constant(np.arange(x.shape[axis]).reshape(-1, *(1,) * (x.ndim - 1 - axis)), f.INT64, x)
+
+
+def argmax(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
+    """The int64 index of the largest element along `axis`: the first among equals, and the first NaN if any."""
+    x = as_tensor("argmax", x)
+    axes = _axes("argmax", x, axis_of("argmax", axis, x.ndim))
+    return _reduce("min", _column_if_best(x, _reduce("max", x, axes, True), _columns(x, axes[0])), axes, keepdims)
+
+
+def _shifted(who: str, x: LoDTensor, axis: int) -> tuple[LoDTensor, LoDTensor, list[int]]:
+    """`x` less its largest element, which exp cannot overflow on; that element; and the axis."""
+    x = dense.floating(as_tensor(who, x))
+    axes = _axes(who, x, axis_of(who, axis, x.ndim))
+    top = softmax_shift(dense.reduce("max", x.detach(), axes[0]))
+    return x - top, top, axes
+
+
+def softmax(x: LoDTensor, axis: int = -1) -> LoDTensor:
+    """`exp(x)` scaled to add up to 1 along `axis`."""
+    shifted, _, axes = _shifted("softmax", x, axis)
+    powers = exp(shifted)
+    return powers / _reduce("sum", powers, axes, True)
+
+
+def log_softmax(x: LoDTensor, axis: int = -1) -> LoDTensor:
+    """`log(softmax(x))`, without underflow."""
+    shifted, _, axes = _shifted("log_softmax", x, axis)
+    return shifted - log(_reduce("sum", exp(shifted), axes, True))
+
+
+def logsumexp(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
+    """`log(sum(exp(x)))` along `axis`, without overflow."""
+    shifted, top, axes = _shifted("logsumexp", x, axis)
+    total = _reduce("sum", exp(shifted), axes, keepdims)
+    return log(total) + dense.reshape(top, total.shape)
+
+
+def pick_column(x: LoDTensor, ids: LoDTensor) -> LoDTensor:
+    """`x[..., id]` for one checked id in each vector of the last axis, in a form that a loop can fuse."""
+    picked = dense.reduce("sum", dense.summable(where(dense.equal(_columns(x, x.ndim - 1), ids), x, 0)), x.ndim - 1)
+    return dense.astype(picked, x.dtype)
+
+
+def cross_entropy(logits: LoDTensor, labels: LoDTensor) -> LoDTensor:
+    """`[T, 1]`: `-log(softmax(logits)[label])` for logits `[T, K]` and integer labels `[T]` or `[T, 1]`."""
+    logits, labels = as_tensor("cross_entropy", logits), as_tensor("cross_entropy", labels)
+    if logits.ndim != 2 or labels.shape not in (logits.shape[:1], (logits.shape[0], 1)):
+        raise ValueError(
+            f"cross_entropy: logits must be [T, classes] and labels [T] or [T, 1], "
+            f"but they are {rules.show(logits.shape)} and {rules.show(labels.shape)}."
+        )
+    rules.common_lod("cross_entropy", [logits, labels])
+    labels = dense.row_shaped(checked_ids("cross_entropy", labels, logits.shape[1]), (1,))
+    shifted, _, axes = _shifted("cross_entropy", logits, 1)
+    return log(_reduce("sum", exp(shifted), axes, True)) - pick_column(shifted, labels)
+
+
+def mse(x: LoDTensor, y: LoDTensor) -> LoDTensor:
+    """`[T, 1]`: the mean squared difference in each row of two tensors of one shape."""
+    x, y = as_tensor("mse", x), as_tensor("mse", y)
+    if not x.shape or not y.shape or (x.shape[0], x.shape[1:] or (1,)) != (y.shape[0], y.shape[1:] or (1,)):
+        raise ValueError(f"mse: the shapes {rules.show(x.shape)} and {rules.show(y.shape)} must be equal.")
+    x, y = (dense.row_shaped(each, (math.prod(each.shape[1:]),)) for each in (x, y))
+    return mean(square(x - y), 1, keepdims=True)
+
+
+def standardise(x: LoDTensor, epsilon: float) -> LoDTensor:
+    """`x` shifted and scaled to mean 0 and variance 1 along its last axis."""
+    centred = x - mean(x, -1, keepdims=True)
+    return centred * _inverse_root(mean(square(centred), -1, keepdims=True) + epsilon)

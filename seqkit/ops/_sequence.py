@@ -1,0 +1,52 @@
+"""Ops over the innermost sequences of a LoD."""
+
+from seqkit_kernels import formula as f
+
+from .._core.arguments import one_of
+from .._core.tensor import ROWS, LoDTensor
+from .._primitives import dense, sequence
+from .._primitives.dense import as_tensor
+from .._primitives.sequence import expand, pool, require_lod
+from ._pointwise import exp, maximum, sqrt, where
+from ._reduce import softmax_shift
+
+_POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
+
+
+def sequence_pool(x: LoDTensor, pool_type: str, pad_value: float = 0.0) -> LoDTensor:
+    """One row for each innermost sequence of `x`, whose outer levels are kept; `pad_value` for an empty one.
+
+    `pool_type` is "sum", "average", "sqrt" (the sum over the root of the length), "max", "first" or "last".
+    Among equal maxima the first row takes the gradient.
+    """
+    x = as_tensor("sequence_pool", x)
+    require_lod("sequence_pool", x)
+    if one_of("sequence_pool", "pool_type", pool_type, _POOL_TYPES) in ("average", "sqrt"):
+        x = dense.floating(x)
+        count = dense.astype(maximum(sequence.lengths(x), 1), x.dtype)
+        y = pool("sum", x) / (sqrt(count) if pool_type == "sqrt" else count)
+    else:
+        y = pool(pool_type, dense.summable(x) if pool_type == "sum" or x.dtype == f.BOOL else x)
+    if pad_value == 0:
+        return y
+    whole = y.dtype.kind != "f" and float(pad_value).is_integer()
+    return where(sequence.lengths(x) > 0, y, int(pad_value) if whole else pad_value)
+
+
+def sequence_softmax(x: LoDTensor) -> LoDTensor:
+    """A softmax down the rows of each innermost sequence, for each column on its own. Same shape and LoD."""
+    x = dense.floating(as_tensor("sequence_softmax", x))
+    require_lod("sequence_softmax", x)
+    powers = exp(x - expand(softmax_shift(pool("max", x.detach())), x))
+    return powers / expand(pool("sum", powers), x)
+
+
+def sequence_expand_as(x: LoDTensor, y: LoDTensor) -> LoDTensor:
+    """Row i of `x [N, ...]` repeated for each row of innermost sequence i of `y`, with the LoD of `y`."""
+    x, y = as_tensor("sequence_expand_as", x), as_tensor("sequence_expand_as", y)
+    require_lod("sequence_expand_as", y)
+    if not x.shape:
+        raise ValueError("sequence_expand_as: x is 0-d, but needs a row for each sequence of y.")
+    if y.shape[0] == ROWS and x.shape[0] == 1 and x._lod is None:
+        return dense.for_each_row(x, y, x.shape[1:])
+    return expand(x, y)

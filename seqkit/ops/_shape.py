@@ -1,0 +1,109 @@
+"""Ops that rearrange elements."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.arguments import axis_of, whole_number
+from .._core.op import apply
+from .._core.tensor import ROWS, LoDTensor, has_rows
+from .._primitives import dense, rules
+from .._primitives.dense import as_tensor
+from .._primitives.layout import Concat, Split, Transpose, consecutive, join
+
+
+def refuse_moving_rows(who: str, x: LoDTensor, axis: int) -> None:
+    rules.keeps_sequences_apart(who, x, axis)
+    if axis == 0 and x._lod:
+        raise ValueError(
+            f"{who} would move or cut the row axis of a tensor with a LoD. Use another axis, select sequences "
+            "with x[indices], or drop the LoD first with x.with_lengths(None)."
+        )
+
+
+def reshape(x: LoDTensor, shape: Sequence[int] | int) -> LoDTensor:
+    """The same elements in another shape, in which one size may be -1.
+
+    A tensor with a LoD, or a step value, keeps its rows: give `x.shape[0]` or -1 first.
+    """
+    x = as_tensor("reshape", x)
+    sizes = [
+        whole_number("reshape", "a size", n, least=-1) for n in (shape if isinstance(shape, Sequence) else [shape])
+    ]
+    keeps_rows = has_rows(x) and sizes[:1] in ([-1], [x.shape[0]])
+    rows, old, new = (x.shape[:1], x.shape[1:], sizes[1:]) if keeps_rows else ((), x.shape, sizes)
+    known, total = math.prod(n for n in new if n != -1), math.prod(old)
+    if new.count(-1) == 1 and known:
+        new = [total // known if n == -1 else n for n in new]
+    if -1 in new or math.prod(new) != total or (has_rows(x) and not keeps_rows):
+        fix = " Sequences keep their rows; x.with_lengths(None) drops a LoD." if has_rows(x) else ""
+        raise ValueError(f"reshape: cannot make {rules.show(x.shape)} into {sizes}.{fix}")
+    return dense.reshape(x, (*rows, *new))
+
+
+def transpose(x: LoDTensor, axes: Sequence[int] | None = None) -> LoDTensor:
+    """`x` with its axes permuted, by default reversed. The row axis of sequences must stay first."""
+    x = as_tensor("transpose", x)
+    order = tuple(reversed(range(x.ndim))) if axes is None else tuple(axis_of("transpose", a, x.ndim) for a in axes)
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(f"transpose: {list(order)} is not a permutation of the axes of {rules.show(x.shape)}.")
+    if order and order[0] != 0:
+        refuse_moving_rows("transpose", x, 0)
+    return apply(Transpose(order), x)
+
+
+def _tensors(who: str, xs: Any) -> list[LoDTensor]:
+    """A non-empty list of tensors in one dtype; in a block, captured single rows are repeated for every row."""
+    if not isinstance(xs, list | tuple):
+        raise TypeError(f"{who} takes a list of tensors, as in {who}([a, b]), not {type(xs).__name__}.")
+    if not xs:
+        raise ValueError(f"{who} needs at least one tensor.")
+    tensors = [as_tensor(who, x) for x in xs]
+    floats = [x.dtype for x in tensors if x.dtype.kind == "f"]
+    dtype = floats[0] if floats else np.result_type(*(x.dtype for x in tensors))
+    tensors = [x if x.dtype.kind == "f" else dense.astype(x, dtype) for x in tensors]
+    stepping = next((x for x in tensors if x.shape[:1] == (ROWS,)), None)
+    if stepping is None:
+        return tensors
+    for x in tensors:
+        if not has_rows(x) and x.shape[:1] != (1,):
+            raise rules.misaligned_capture(who, x.shape)
+    return [x if has_rows(x) else dense.for_each_row(x, stepping, x.shape[1:]) for x in tensors]
+
+
+def concat(xs: Sequence[LoDTensor], axis: int = -1) -> LoDTensor:
+    """Tensors joined along `axis`. On axis 0, batches of sequences join into one batch."""
+    tensors = _tensors("concat", xs)
+    axis = axis_of("concat", axis, min(x.ndim for x in tensors))
+    if axis:
+        return apply(Concat(axis), *tensors)
+    if len({x._lod.depth if x._lod else 0 for x in tensors}) > 1:
+        raise ValueError("concat: to be joined on axis 0, tensors must have equally many LoD levels.")
+    return join(tensors)
+
+
+def stack(xs: Sequence[LoDTensor], axis: int = 0) -> LoDTensor:
+    """Tensors of one shape joined along a new axis, which for sequences cannot be axis 0."""
+    tensors = _tensors("stack", xs)
+    shape, axis = tensors[0].shape, axis_of("stack", axis, tensors[0].ndim + 1)
+    for x in tensors:
+        refuse_moving_rows("stack", x, axis)
+        if x.shape != shape:
+            raise ValueError(f"stack: the shapes {rules.show(shape)} and {rules.show(x.shape)} differ.")
+    return apply(Concat(axis), *(dense.reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in tensors))
+
+
+def split(x: LoDTensor, parts: int | Sequence[int], axis: int = -1) -> list[LoDTensor]:
+    """`x` cut along `axis` into a number of equal parts, or into parts of the listed sizes."""
+    x = as_tensor("split", x)
+    axis = axis_of("split", axis, x.ndim)
+    refuse_moving_rows("split", x, axis)
+    if isinstance(parts, Sequence | np.ndarray):
+        sizes = [whole_number("split", "a size", n, least=0) for n in parts]
+    else:
+        sizes = [x.shape[axis] // whole_number("split", "parts", parts)] * parts
+    if sum(sizes) != x.shape[axis]:
+        raise ValueError(f"split: axis {axis} of {rules.show(x.shape)} does not divide into {parts} parts.")
+    return apply(Split(axis, consecutive(sizes)), x)

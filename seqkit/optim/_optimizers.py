@@ -1,0 +1,142 @@
+"""Update rules, each one formula that runs as a single pass over a parameter and its state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seqkit_kernels import formula as f
+from seqkit_kernels.backend import Array
+from seqkit_kernels.formula import Expr, Formula
+
+from .._core.arguments import number
+from .._core.parameter import Parameter
+from ..nn._layer import members_of
+
+
+@dataclass
+class _State:
+    parameter: Parameter  # held, so that its id() stays its own
+    moments: list[Array]
+    steps: int = 0
+
+
+class _Optimizer:
+    _rule: Formula  # (parameter, gradient, *moments, *settings) -> (parameter, *moments)
+
+    def __init__(self, model: Any, lr: float) -> None:
+        self._model, self.lr = members_of(type(self).__name__, model), lr
+        self._states: dict[int, _State] = {}
+
+    @property
+    def lr(self) -> float:
+        """The learning rate, which may be changed between steps."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self._lr = number(type(self).__name__, "lr", lr)
+
+    def _settings(self, steps: int) -> tuple[float, ...]:
+        raise NotImplementedError
+
+    def step(self) -> None:
+        """Update every parameter that has a gradient."""
+        for parameter in self._model.parameters():
+            if (gradient := parameter.grad) is not None:
+                kernels, dtype = parameter._backend, parameter.dtype
+                state = self._states.get(id(parameter))
+                if state is None:
+                    zeros = [kernels.from_host(np.zeros((), dtype))] * (len(self._rule.results) - 1)
+                    state = self._states[id(parameter)] = _State(parameter, zeros)
+                elif state.moments and state.moments[0].dtype != dtype:
+                    state.moments = [kernels.from_host(kernels.to_host(m).astype(dtype)) for m in state.moments]
+                state.steps += 1
+                settings = [kernels.from_host(np.array(value, dtype)) for value in self._settings(state.steps)]
+                operands = [parameter._data, gradient._data, *state.moments, *settings]
+                values, *state.moments = kernels.map(self._rule, operands, parameter.shape)
+                parameter._replace(values)
+
+    def zero_grad(self) -> None:
+        """Forget every parameter's gradient."""
+        self._model.zero_grad()
+
+
+def _sgd(p: Expr, g: Expr, velocity: Expr, lr: Expr, momentum: Expr, decay: Expr) -> tuple[Expr, Expr]:
+    velocity = momentum * velocity + (g + decay * p)
+    return p - lr * velocity, velocity
+
+
+class SGD(_Optimizer):
+    """`v = momentum * v + (g + weight_decay * p)`, then `p -= lr * v`."""
+
+    _rule = Formula(_sgd)
+
+    def __init__(self, model: Any, lr: float = 1e-2, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
+        super().__init__(model, lr)
+        self.momentum = number("SGD", "momentum", momentum, high=1)
+        self.weight_decay = number("SGD", "weight_decay", weight_decay)
+
+    def _settings(self, steps: int) -> tuple[float, ...]:
+        return self._lr, self.momentum, self.weight_decay
+
+
+def _adam(
+    p: Expr, g: Expr, m: Expr, v: Expr, a: Expr, b: Expr, size: Expr, unbias: Expr, eps: Expr, l2: Expr, keep: Expr
+) -> tuple[Expr, Expr, Expr]:
+    g = g + l2 * p
+    m, v = m + a * (g - m), v + b * (g * g - v)
+    return keep * p - size * m / (f.sqrt(v) * unbias + eps), m, v
+
+
+class Adam(_Optimizer):
+    """Adam with bias correction. `weight_decay * p` is added to the gradient."""
+
+    _rule = Formula(_adam)
+
+    def __init__(
+        self,
+        model: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(model, lr)
+        who = type(self).__name__
+        if len(betas) != 2 or any(number(who, "a beta", beta) >= 1 for beta in betas):
+            raise ValueError(f"{who}: betas must be two numbers from 0 to below 1, not {betas}.")
+        self.betas, self.eps = betas, number(who, "eps", eps)
+        self.weight_decay = number(who, "weight_decay", weight_decay)
+
+    def _decay(self) -> tuple[float, float]:
+        """How much of a parameter joins its gradient, and how much of it is kept."""
+        return self.weight_decay, 1.0
+
+    def _settings(self, steps: int) -> tuple[float, ...]:
+        first, second = self.betas
+        return (
+            1 - first,
+            1 - second,
+            self._lr / (1 - first**steps),
+            (1 - second**steps) ** -0.5,
+            self.eps,
+            *self._decay(),
+        )
+
+
+class AdamW(Adam):
+    """Adam that shrinks each parameter by `lr * weight_decay` of itself, apart from its gradient."""
+
+    def __init__(
+        self,
+        model: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(model, lr, betas, eps, weight_decay)
+
+    def _decay(self) -> tuple[float, float]:
+        return 0.0, 1 - self._lr * self.weight_decay

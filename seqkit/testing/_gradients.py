@@ -1,0 +1,61 @@
+"""Gradients against central differences."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._core.mode import FLOAT64, using
+from ._report import NothingToCheck, Report
+from ._trial import Trial
+
+_STEP = 1e-6  # near the cube root of float64's precision, where truncation and rounding errors balance
+_MOST_ELEMENTS = 256  # of one tensor; each costs two calls
+
+
+def check_gradients(
+    fn: Callable[..., Any], *inputs: Any, parameters: Any = None, rtol: float = 1e-5, atol: float = 1e-7, seed: int = 0
+) -> Report:
+    """Check the gradients of `fn(*inputs)` against central differences, for a random cotangent.
+
+    Covers every floating-point input and the trainable `parameters` (a layer, a parameter or a list of them; by
+    default `fn`, if it is a layer). Everything is computed in float64, and the model is left as it was found.
+    Of a tensor with more than 256 elements, 256 chosen by `seed` are checked.
+
+    Raises an AssertionError that names the worst element's tensor, sequence and step; else returns a report.
+    """
+    trial = Trial("check_gradients", fn, inputs, parameters, seed)
+    with using(float=FLOAT64), trial.replacing_values() as replace:
+        for x in trial.tensors.values():
+            replace(x, x.numpy().astype(FLOAT64))
+        outputs = trial.outputs(recording=True)
+        again = trial.outputs(recording=False, draws=1)
+        if any(not np.array_equal(a, b, equal_nan=True) for a, b in zip(outputs, again, strict=True)):
+            raise NothingToCheck(
+                "check_gradients: the function is random: two calls on the same inputs differ. "
+                "Put dropout layers in eval() mode, or call sk.seed(n) inside the function."
+            )
+        cotangents, analytic = trial.cotangents(outputs), trial.gradients(outputs)
+        report, rng = Report("Gradients against central differences"), np.random.default_rng(seed)
+
+        def values_with(x: Any, original: np.ndarray, index: int, change: float) -> list[np.ndarray]:
+            moved = original.copy()
+            moved.flat[index] += change
+            replace(x, moved)
+            return [y.numpy() for y in trial.outputs(recording=False)]
+
+        for name, x in trial.tensors.items() if any(y.dtype.kind == "f" for y in outputs) else ():
+            original = x.numpy()
+            indices = np.sort(rng.permutation(original.size)[:_MOST_ELEMENTS])
+            numeric = np.zeros(len(indices))
+            for at, index in enumerate(indices):
+                step = _STEP * max(1.0, abs(original.flat[index]))
+                above, below = (values_with(x, original, index, change) for change in (step, -step))
+                for dy, high, low in zip(cotangents, above, below, strict=True):
+                    if high.dtype.kind == "f":
+                        changed = high != low  # an output that is infinite either way adds nothing
+                        numeric[at] += np.dot(dy[changed], high[changed] - low[changed]) / (2 * step)
+            replace(x, original)
+            got = analytic[name].ravel()[indices]
+            report._compare(f"the gradient of {name}", x, indices, got, numeric, atol + rtol * abs(numeric))
+    return report._conclude("check_gradients")
