@@ -1,0 +1,227 @@
+"""Every op and operator, with a NumPy reference that sees one sequence at a time and shares no code with seqkit.
+
+A new op needs one row here. The tests in `ops/` then check its values, gradients, fusion and batch invariance.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import seqkit as sk
+from seqkit import ops
+
+WIDTH = 5
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: tuple[int, ...] = (WIDTH,)  # without the row axis, unless it is shared
+    per: str = "row"  # one entry for each "row", one for each "sequence", or "shared" by all
+    values: str | range = "normal"  # or "positive", "bool", or a range of integers
+
+    def draw(self, rng, lengths, dtype):
+        shape = {"row": (sum(lengths),), "sequence": (len(lengths),), "shared": ()}[self.per] + self.shape
+        if isinstance(self.values, range):
+            return rng.integers(self.values.start, self.values.stop, shape)
+        if self.values == "bool":
+            return rng.random(shape) < 0.5
+        return (rng.uniform(0.5, 2, shape) if self.values == "positive" else rng.standard_normal(shape)).astype(dtype)
+
+    def share(self, array, lengths, seq):
+        """The part of `array` that sequence `seq` sees."""
+        start = sum(lengths[:seq])
+        return array[{"row": slice(start, start + lengths[seq]), "sequence": slice(seq, seq + 1)}.get(self.per, ...)]
+
+
+X, COLUMN, FLAT, MATRIX = Input(), Input((1,)), Input(()), Input((2, 3))
+POSITIVE, MASK = Input(values="positive"), Input(values="bool")
+WHOLE, SMALL = Input(values=range(-9, 10)), Input(values=range(1, 4))
+
+
+def shared(*shape):
+    return Input(shape, "shared")
+
+
+def ids(*shape):
+    return Input(shape, values=range(WIDTH))
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # a name in `ops.__all__` or a method of LoDTensor; a variant follows after a space
+    op: Callable
+    reference: Callable | None
+    inputs: tuple[Input, ...] = (X,)
+    reads: str = "row"  # what one result depends on: a "row", a "sequence" or the whole "batch"
+    per: str = "row"  # one result for each "row" or "sequence"; a "batch" op gives a plain tensor
+    differentiable: bool = True
+
+    def __str__(self):
+        return self.name
+
+    def draw(self, rng, lengths, dtype):
+        return [each.draw(rng, lengths, dtype) for each in self.inputs]
+
+    def shares(self, arrays, lengths, seq):
+        return [each.share(array, lengths, seq) for each, array in zip(self.inputs, arrays, strict=True)]
+
+    def tensors(self, arrays, lengths, device):
+        """Those that are floating-point require a gradient."""
+        return [
+            sk.LoDTensor(a, [lengths] if each.per == "row" else None, requires_grad=a.dtype.kind == "f", device=device)
+            for each, a in zip(self.inputs, arrays, strict=True)
+        ]
+
+
+def several(result):
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def _logsumexp(x, axis=-1):
+    return np.log(np.exp(x).sum(axis, keepdims=True))
+
+
+def _cross_entropy(logits, labels):
+    return _logsumexp(logits) - logits[np.arange(len(logits)), labels.ravel()][:, None]
+
+
+def _top_k(x, k, axis=-1):
+    order = np.argsort(-x, axis, kind="stable").take(range(k), axis)
+    return np.take_along_axis(x, order, axis), order
+
+
+def _same(name, function, *inputs, **options):
+    """An expression that means the same for arrays as for tensors."""
+    return Case(name, function, function, inputs or (X,), **options)
+
+
+def _like_numpy(name, *inputs, variant="", reads="row", differentiable=True, **keywords):
+    """An op that takes the arguments of the NumPy function of its name."""
+    op, reference = (lambda *xs, m=module: getattr(m, name)(*xs, **keywords) for module in (ops, np))
+    return Case(f"{name} {variant}".strip(), op, reference, inputs or (X,), reads, differentiable=differentiable)
+
+
+def _pool(kind, reduce, pad=0.0, x=X):
+    def reference(s):
+        return reduce(s)[None] if len(s) else np.full((1, *s.shape[1:]), pad)
+
+    name = f"sequence_pool {kind} {pad} {len(x.shape) + 1}-d"
+    return Case(name, lambda x: ops.sequence_pool(x, kind, pad), reference, (x,), "sequence", "sequence")
+
+
+def _arithmetic(name, a, b, number, **options):
+    function = getattr(operator, f"__{name}__")
+    return [
+        _same(f"__{name}__", function, a, b, **options),
+        _same(f"__r{name}__", lambda x: function(number, x), b, **options),
+    ]
+
+
+POINTWISE = [
+    *(_like_numpy(name) for name in ("abs", "exp", "tanh")),
+    *(_like_numpy(name, POSITIVE) for name in ("log", "sqrt")),
+    *(_like_numpy(name, X, COLUMN) for name in ("maximum", "minimum")),
+    Case("sigmoid", ops.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    Case("relu", ops.relu, lambda x: np.where(x > 0, x, 0)),
+    Case("softplus", ops.softplus, lambda x: np.log1p(np.exp(x))),
+    Case("clip", lambda x: ops.clip(x, -0.5, 0.25), lambda x: np.clip(x, -0.5, 0.25)),
+    _like_numpy("where", MASK, X, COLUMN),
+    _like_numpy("zeros_like", differentiable=False),
+    Case("bernoulli_like", lambda x: ops.bernoulli_like(x, 1.0), np.ones_like, differentiable=False),
+]
+OPERATORS = [
+    *_arithmetic("add", X, X, 2),
+    _same("__add__ a shared row", operator.add, X, shared(WIDTH)),
+    *_arithmetic("sub", X, X, 1.5),
+    *_arithmetic("mul", COLUMN, X, -3),
+    *_arithmetic("truediv", X, POSITIVE, 2),
+    *_arithmetic("pow", POSITIVE, X, 2),
+    *_arithmetic("mod", X, POSITIVE, 3),
+    *_arithmetic("floordiv", WHOLE, SMALL, -7, differentiable=False),
+    *(
+        c
+        for n in ("and", "or", "xor", "lshift", "rshift")
+        for c in _arithmetic(n, WHOLE, SMALL, 6, differentiable=False)
+    ),
+    *(_same(f"__{n}__", getattr(operator, n), X, COLUMN, differentiable=False) for n in ("lt", "le", "gt", "ge")),
+    *(_same(f"__{n}__", getattr(operator, n), SMALL, SMALL, differentiable=False) for n in ("eq", "ne")),
+    *(_same(f"__{name}__", getattr(operator, name)) for name in ("neg", "pos", "abs")),
+    _same("__invert__", operator.invert, MASK, differentiable=False),
+    _same("__mul__ by a mask", operator.mul, X, MASK),
+    _same("__mul__ by a 0-d tensor", operator.mul, X, shared()),
+    _same("__mul__ across two axes", operator.mul, Input((2, 1)), Input((1, 3))),
+    _same("__pow__ of negatives", lambda x: x**2 + x**3),
+    _same("__matmul__", operator.matmul, X, shared(WIDTH, 3)),
+    _same("__rmatmul__", lambda x: np.arange(-2, 2).reshape(2, 2) @ x, MATRIX),
+    _same("__getitem__ columns", lambda x: x[:, 1:4]),
+    _same("__getitem__ one column", lambda x: x[:, -2]),
+    _same("__getitem__ strided", lambda x: x[:, ::-2]),
+    _same("__getitem__ repeated", lambda x: x[:, [3, 0, 3]]),
+    _same("__getitem__ inner axes", lambda x: x[:, 1, None, :2], MATRIX),
+    _same("astype", lambda x: (x * 4).astype("int32"), differentiable=False),
+    Case("detach", lambda x: x.detach(), lambda x: x, differentiable=False),
+]
+SHAPES = [
+    _like_numpy("matmul", MATRIX, shared(3, 4)),
+    _like_numpy("matmul", X, shared(WIDTH), variant="by a vector"),
+    _like_numpy("matmul", MATRIX, Input((3, 2)), variant="of stacks"),
+    Case("reshape", lambda x: ops.reshape(x, [-1, 3, 2]), lambda x: x.reshape(len(x), 3, 2), (MATRIX,)),
+    _like_numpy("transpose", Input((2, 3, 2)), axes=(0, 2, 3, 1)),
+    Case("stack", lambda *xs: ops.stack(xs, 1), lambda *xs: np.stack(xs, 1), (X, X)),
+    Case("stack last", lambda *xs: ops.stack(xs, -1), lambda *xs: np.stack(xs, -1), (X, X)),
+    Case("concat", lambda *xs: ops.concat(xs), lambda *xs: np.concatenate(xs, -1), (X, COLUMN, X)),
+    Case("concat middle", lambda *xs: ops.concat(xs, 1), lambda *xs: np.concatenate(xs, 1), (MATRIX, Input((1, 3)))),
+    Case("split", lambda x: ops.split(x, 3), lambda x: np.split(x, 3, -1), (MATRIX,)),
+    Case("split by sizes", lambda x: ops.split(x, [1, 0, 4]), lambda x: np.split(x, [1, 1], -1)),
+    Case("split with unused parts", lambda x: ops.split(x, [1, 2, 2])[1], lambda x: x[:, 1:3]),
+]
+REDUCTIONS = [
+    *(_like_numpy(name, reads="batch") for name in ("sum", "mean", "max")),
+    *(_like_numpy(name, variant="of rows", reads="batch", axis=0) for name in ("sum", "mean", "max")),
+    *(_like_numpy(name, variant="of columns", axis=-1, keepdims=True) for name in ("sum", "mean", "max")),
+    *(_like_numpy(name, MATRIX, variant="of a middle axis", axis=1) for name in ("sum", "max")),
+    _like_numpy("mean", MATRIX, variant="of two axes", axis=(1, 2)),
+    Case("argmax", ops.argmax, lambda x: x.argmax(-1), differentiable=False),
+    Case("softmax", ops.softmax, lambda x: np.exp(x - _logsumexp(x))),
+    Case("softmax middle", lambda x: ops.softmax(x, 1), lambda x: np.exp(x - _logsumexp(x, 1)), (MATRIX,)),
+    Case("log_softmax", ops.log_softmax, lambda x: x - _logsumexp(x)),
+    Case("logsumexp", ops.logsumexp, lambda x: _logsumexp(x)[:, 0]),
+    Case("cross_entropy", ops.cross_entropy, _cross_entropy, (X, ids())),
+    Case("cross_entropy [T, 1]", ops.cross_entropy, _cross_entropy, (X, ids(1))),
+    Case("mse", ops.mse, lambda x, y: ((x - y) ** 2).mean(1, keepdims=True), (X, X)),
+]
+SELECTIONS = [
+    Case("embedding", ops.embedding, lambda i, table: table[i], (ids(), shared(WIDTH, 3))),
+    Case("embedding [T, 1]", ops.embedding, lambda i, table: table[i[:, 0]], (ids(1), shared(WIDTH, 3))),
+    Case("embedding [T, 2]", ops.embedding, lambda i, table: table[i], (ids(2), shared(WIDTH, 3))),
+    _like_numpy("take_along_axis", X, ids(3), axis=-1),
+    _like_numpy("take_along_axis", X, ids(1), variant="one column", axis=-1),
+    _like_numpy("take_along_axis", Input((WIDTH, 2)), ids(3, 2), variant="middle", axis=1),
+    Case("top_k", lambda x: ops.top_k(x, 2), lambda x: _top_k(x, 2)),
+    Case("top_k middle", lambda x: ops.top_k(x, 1, 1), lambda x: _top_k(x, 1, 1), (MATRIX,)),
+]
+SEQUENCES = [
+    _pool("sum", lambda s: s.sum(0)),
+    _pool("average", lambda s: s.mean(0)),
+    _pool("sqrt", lambda s: s.sum(0) / np.sqrt(len(s))),
+    _pool("max", lambda s: s.max(0)),
+    _pool("first", lambda s: s[0]),
+    _pool("last", lambda s: s[-1]),
+    _pool("average", lambda s: s.mean(0), pad=-1.5, x=FLAT),
+    _pool("max", lambda s: s.max(0), pad=2.0, x=MATRIX),
+    Case("sequence_softmax", ops.sequence_softmax, lambda s: np.exp(s) / np.exp(s).sum(0), (COLUMN,), "sequence"),
+    Case("sequence_softmax wide", ops.sequence_softmax, lambda s: np.exp(s) / np.exp(s).sum(0), (X,), "sequence"),
+    Case(
+        "sequence_expand_as",
+        ops.sequence_expand_as,
+        lambda x, y: np.repeat(x, len(y), 0),
+        (Input(per="sequence"), COLUMN),
+        "sequence",
+    ),
+    # The values of these two are compared with recorded results in `recurrent/`.
+    Case("dynamic_lstm", ops.dynamic_lstm, None, (Input((8,)), shared(2, 8), shared(1, 14)), "sequence"),
+    Case("dynamic_gru", ops.dynamic_gru, None, (Input((6,)), shared(2, 6), shared(1, 6)), "sequence"),
+]
+CASES = POINTWISE + OPERATORS + SHAPES + REDUCTIONS + SELECTIONS + SEQUENCES

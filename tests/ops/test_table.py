@@ -1,0 +1,111 @@
+"""Each row of the op table, run eagerly."""
+
+import operator
+
+import numpy as np
+import pytest
+
+import seqkit as sk
+from op_table import CASES, several
+from seqkit import ops, testing
+from support import assert_same_bits
+
+LENGTHS = [[1], [3, 3], [2, 37, 1], [0, 4, 0], [0, 0], []]
+TOLERANCE = {np.float32: {"rtol": 2e-6, "atol": 2e-6}, np.float64: {"rtol": 1e-13, "atol": 1e-13}}
+
+
+def test_every_op_and_operator_has_a_row():
+    binary = [name[2:] for name in dir(operator) if name.startswith("__") and callable(getattr(operator, name))]
+    operators = {f"__{side}{name}" for name in binary for side in ("", "r")} & set(vars(sk.LoDTensor))
+    assert "__radd__" in operators
+    assert set(ops.__all__) | operators <= {case.name.split()[0] for case in CASES}
+    assert len({case.name for case in CASES}) == len(CASES)
+
+
+def expected_values(case, arrays, lengths):
+    arrays = [a.astype(np.float64) if a.dtype.kind == "f" else a for a in arrays]
+    if case.reads == "batch":
+        return several(case.reference(*arrays))
+    if not lengths:  # one sequence shows the widths and dtypes
+        return [y[:0] for y in several(case.reference(*case.draw(np.random.default_rng(0), [1], np.float64)))]
+    results = [several(case.reference(*case.shares(arrays, lengths, seq))) for seq in range(len(lengths))]
+    return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+
+
+def patterns(case):
+    """The mean and the maximum of no rows have no value to compare."""
+    return [each for each in LENGTHS if sum(each) or case.reads != "batch" or case.name.startswith("sum")]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("case", [case for case in CASES if case.reference], ids=str)
+def test_values_match_numpy_on_each_sequence(case, dtype, device, rng):
+    for lengths in patterns(case):
+        arrays = case.draw(rng, lengths, dtype)
+        outputs = several(case.op(*case.tensors(arrays, lengths, device)))
+        for got, expected in zip(outputs, expected_values(case, arrays, lengths), strict=True):
+            keeps_lod = case.reads != "batch" and case.per == "row"
+            assert got.recursive_sequence_lengths() == ([lengths] if keeps_lod else [])
+            assert got.device == device
+            if expected.dtype.kind == "f":
+                assert (got.shape, got.dtype) == (expected.shape, dtype)
+                np.testing.assert_allclose(got.numpy(), expected, **TOLERANCE[dtype], err_msg=f"lengths {lengths}")
+            else:
+                assert_same_bits(got.numpy(), expected)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_gradients_match_central_differences(case, device, rng):
+    lengths = [2, 0, 3, 1]
+    inputs = case.tensors(case.draw(rng, lengths, np.float64), lengths, device)
+    assert several(case.op(*inputs))[0].requires_grad == case.differentiable
+    if case.differentiable:
+        testing.check_gradients(case.op, *inputs)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.differentiable and [] in patterns(case)], ids=str)
+def test_a_batch_without_rows_gives_zero_gradients(case, device, rng):
+    for lengths in ([], [0, 0]):
+        inputs = case.tensors(case.draw(rng, lengths, np.float32), lengths, device)
+        ops.sum(several(case.op(*inputs))[0]).backward()
+        reached = [x for x in inputs if x.grad is not None]
+        assert reached
+        for x in reached:
+            assert x.grad.lod() == x.lod()
+            np.testing.assert_array_equal(x.grad.numpy(), np.zeros(x.shape, np.float32), strict=True)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.reads != "batch"], ids=str)
+def test_a_sequence_gives_the_same_bits_alone_as_in_a_batch(case, device, rng):
+    def results(arrays, lengths, cotangent):
+        """Each with what it has one row for."""
+        inputs = case.tensors(arrays, lengths, device)
+        outputs = several(case.op(*inputs))
+        if case.differentiable:
+            outputs[0].backward(cotangent)
+        pairs = zip(case.inputs, inputs, strict=True)
+        gradients = [(each.per, x.grad) for each, x in pairs if each.per != "shared" and x.grad is not None]
+        return [(per, y.numpy()) for per, y in [(case.per, y) for y in outputs] + gradients]
+
+    lengths = [7, 0, 1, 70, 3]
+    arrays = case.draw(rng, lengths, np.float32)
+    cotangent = rng.standard_normal(several(case.op(*case.tensors(arrays, lengths, device)))[0].shape, np.float32)
+    together = results(arrays, lengths, cotangent)
+    for seq, length in enumerate(lengths):
+        start = sum(lengths[:seq])
+        part = {"row": slice(start, start + length), "sequence": slice(seq, seq + 1)}
+        alone = results(case.shares(arrays, lengths, seq), [length], cotangent[part[case.per]])
+        for (per, got), (_, whole) in zip(alone, together, strict=True):
+            assert_same_bits(got, whole[part[per]])
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_strided_read_only_data_gives_the_same_bits_as_a_copy(case, device, rng):
+    lengths = [2, 0, 3]
+    arrays = case.draw(rng, lengths, np.float32)
+    strided = [np.asfortranarray(np.stack([a, a]))[1, ...] for a in arrays]
+    for array in arrays + strided:
+        array.flags.writeable = False
+    got, expected = (several(case.op(*case.tensors(each, lengths, device))) for each in (strided, arrays))
+    for a, b in zip(got, expected, strict=True):
+        assert_same_bits(a.numpy(), b.numpy())
