@@ -17,3 +17,8 @@ def rng():
 @pytest.fixture(params=["auto", "batch", "sequence", "reference"])
 def path(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu"])
+def device(request):
+    return request.param

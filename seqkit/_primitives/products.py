@@ -42,6 +42,8 @@ class MatMul(Op):
         return Spec((*x._shape[:-1], width), x._dtype, structure)
 
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor, weight: LoDTensor, *addend: LoDTensor) -> Array:
+        if 0 in out.shape:  # not even worth packing the weight for
+            return kernels.empty(out.shape, out.dtype)
         start = addend[0]._data if addend else None
         return kernels.matmul(as_matrix(x), weight._packed(self.transposed), start).reshape(out.shape)
 

@@ -28,7 +28,7 @@ def check_floats(name: str, xs: Sequence[LoDTensor]) -> None:
 
 
 def keeps_sequences_apart(name: str, x: LoDTensor, axis: int) -> None:
-    if axis == 0 and x._shape[0] == ROWS:
+    if axis == 0 and x._shape[:1] == (ROWS,):
         raise ValueError(
             f"{name} along axis 0 would mix the sequences of a block ({user_line()}). Name another axis, "
             "use a sequence op such as sequence_pool, or apply it to the block's output."

@@ -56,6 +56,8 @@ class CompiledLoop:
             shape = (structure.levels[0].total if structure else steps.count, *shape[1:])
             totals.append(wrap(kernels, kernels.broadcast(kernels.from_host(np.zeros((), dtype)), shape), structure))
         tensors += outputs + totals
+        if steps.total == 0:
+            return outputs, finals, totals
 
         buffers = [x._data for x in tensors] + [kernels.empty((steps.count,), BOOL) for _ in block.stop]
         reports = []

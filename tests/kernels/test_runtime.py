@@ -1,0 +1,159 @@
+"""Compiling, caching, memory and threads."""
+
+import numpy as np
+import pytest
+
+import seqkit as sk
+from seqkit import nn, ops, optim
+from seqkit_kernels import get_backend
+from seqkit_kernels.cpu import loop, memory, threads
+from seqkit_kernels.cpu.codegen import jit
+from support import assert_same_bits, random_tensor
+
+SMALL_LSTM = """
+    import hashlib, numpy as np, seqkit as sk
+    from seqkit import nn, ops
+    sk.seed(0)
+    model = nn.Sequential(nn.Embedding(9, 16), nn.LSTM(64))
+    ids = sk.LoDTensor(np.arange(900) % 9, [30] * 30)
+
+    def digest(_=None):
+        return hashlib.sha256(model(ids).numpy().tobytes()).hexdigest()
+"""
+
+
+class Attender(nn.Layer):
+    def __init__(self):
+        self.embed, self.encoder, self.cell = nn.Embedding(7, 5), nn.LSTM(9, bidirectional=True), nn.GRUCell(18)
+        self.drop, self.head = nn.Dropout(0.25), nn.Dense(7)
+
+    def forward(self, ids):
+        encoded, (boot, _) = self.encoder.run(self.embed(ids))
+        rnn = sk.DynamicRNN()
+        with rnn.block():
+            step, source, h = rnn.step_input(encoded), rnn.static_input(encoded), rnn.memory(init=boot)
+            weights = ops.sequence_softmax(ops.sum(source * ops.sequence_expand_as(h, source), 1, keepdims=True))
+            new = self.cell(self.drop(step) + ops.sequence_pool(source * weights, "sum"), h)
+            rnn.update_memory(h, new)
+            rnn.output(self.head(new))
+        return ops.sum(ops.cross_entropy(rnn(), ids))
+
+
+def random_ids(rng, lengths):
+    return sk.LoDTensor(rng.integers(0, 7, sum(lengths)), [lengths])
+
+
+def test_nothing_is_compiled_after_the_first_batch(rng, monkeypatch):
+    model, loaded = Attender(), []
+    optimizer = optim.Adam(model)
+
+    def step(lengths):
+        optimizer.zero_grad()
+        model(random_ids(rng, lengths)).backward()
+        optimizer.lr, model.drop.p = rng.uniform(0, 0.01), rng.uniform(0.1, 0.5)
+        optimizer.step()
+
+    step([9] * 200)
+    cached_object = jit._cached_object
+    monkeypatch.setattr(jit, "_cached_object", lambda *args: loaded.append(args) or cached_object(*args))
+    for lengths in [[1], [0], [], *(rng.integers(0, 12, rng.integers(1, 40)).tolist() for _ in range(200))]:
+        step(lengths)
+    assert loaded == []
+
+
+def test_stale_memory_changes_nothing(rng, monkeypatch):
+    model, ids = Attender().eval(), random_ids(rng, [5, 0, 9, 1, 3])
+
+    def results():
+        model.zero_grad()
+        (loss := model(ids)).backward()
+        for parameter in model.parameters():
+            parameter.assign(parameter)  # so that it is packed again
+        return [loss.numpy()] + [parameter.grad.numpy() for parameter in model.parameters()]
+
+    def poisoned(shape, dtype, empty=memory.empty):
+        array = empty(shape, dtype)
+        array.reshape(-1).view(np.uint8)[:] = 0xFF  # NaN, -1 or true
+        return array
+
+    clean = results()
+    monkeypatch.setattr(memory, "empty", poisoned)
+    for got, expected in zip(results(), clean, strict=True):
+        assert np.isfinite(got).all()
+        assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("lengths", [[], [0, 0]])
+def test_an_empty_batch_launches_no_kernel(rng, monkeypatch, lengths):
+    model, launched = nn.Sequential(nn.LSTM(4), nn.Dense(3, "tanh")), []
+    x = random_tensor(rng, lengths, 5, requires_grad=True)
+    monkeypatch.setattr(threads.Pool, "run", lambda *args: launched.append(args))
+    assert model(x).shape == (0, 3)
+    assert launched == []
+
+
+def test_the_paths_are_different_schedules():
+    lengths = np.arange(200, 0, -1)
+    assert loop.group_bounds(lengths, "sequence", 1).tolist() == list(range(201))
+    assert loop.group_bounds(lengths, "batch", 1).tolist() == [0, 200]
+    first, second = np.add.reduceat(lengths, loop.group_bounds(lengths, "batch", 2)[:-1])
+    assert abs(first - second) <= 200
+
+
+def test_the_pool_reuses_only_blocks_that_no_view_holds():
+    dtype = np.dtype(np.float32)
+    first = memory.empty((123_457,), dtype)
+    address, view = first.ctypes.data, first[5:].reshape(2, -1)
+    assert memory.address(first) == address and address % 64 == 0
+    del first
+    others = [memory.empty((123_457,), dtype) for _ in range(3)]
+    assert not any(np.shares_memory(view, other) for other in others)
+    del view
+    assert address in [array.ctypes.data for array in [memory.empty((123_457,), dtype) for _ in range(32)]]
+
+
+def test_indices_are_64_bit():
+    x = np.zeros((2**15 + 1, 2**16), np.int8)  # untouched pages take no memory
+    x[-1, -1] = 7
+    assert x.size > 2**31
+    assert get_backend("cpu").reduce("max", x[:, :, None])[-2:].tolist() == [[0], [7]]
+    assert ops.sequence_pool(sk.LoDTensor(x, [2**15, 1]), "last").numpy()[:, -1].tolist() == [0, 7]
+
+
+def test_fork_then_threads(run_python):
+    script = """
+    import multiprocessing
+    from concurrent.futures import ThreadPoolExecutor
+    sk.set_num_threads(2)
+    digests = [digest()]
+    with multiprocessing.get_context("fork").Pool(2) as workers:
+        digests += workers.map(digest, range(4))
+    with ThreadPoolExecutor(4) as callers:
+        digests += callers.map(digest, range(40))
+    print(len(digests), len(set(digests)))
+    """
+    assert run_python(SMALL_LSTM + script) == "45 1"
+
+
+def test_a_damaged_cache_is_rebuilt_and_a_good_one_is_used(run_python, tmp_path):
+    script = SMALL_LSTM + "\n    print(digest())"
+    expected = run_python(script, SEQKIT_CACHE_DIR=str(tmp_path))
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for path, content in files.items():
+        path.write_bytes(content[: len(content) // 2])
+    assert files and run_python(script, SEQKIT_CACHE_DIR=str(tmp_path)) == expected
+    no_compiler = "\n    import seqkit_kernels.cpu.codegen.jit as jit; jit.optimise = None"
+    assert run_python(no_compiler + script, SEQKIT_CACHE_DIR=str(tmp_path)) == expected
+
+
+def test_nowhere_to_cache(run_python, tmp_path):
+    """Folders under a plain file cannot be made even by root. Numba is told to try no other place."""
+    (blocked := tmp_path / "file").touch()
+    script = SMALL_LSTM + "\n    ops.sum(model(ids)).backward(); print(np.isfinite(model[0].weight.grad.numpy()).all())"
+    folders = {name: str(blocked / "cache") for name in ("SEQKIT_CACHE_DIR", "NUMBA_CACHE_DIR", "HOME")}
+    assert run_python(script, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator", **folders) == "True"
+
+
+def test_importing_loads_no_compiler(run_python):
+    script = "import sys, seqkit; print([name for name in ('llvmlite', 'numba', 'scipy') if name in sys.modules])"
+    assert run_python(script) == "[]"
