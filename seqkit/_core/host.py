@@ -17,7 +17,14 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 def as_array(data: Any) -> np.ndarray:
     """Arrays keep their dtype; Python floats become float32."""
-    array = np.asarray(data)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        if not isinstance(data, list | tuple):
+            raise
+        raise ValueError(
+            f"LoDTensor: {error} For sequences of different lengths use LoDTensor.from_sequences."
+        ) from None
     if array is not data and array.dtype == FLOAT64 and _is_python_numbers(data):
         return array.astype(mode.float)
     return array.astype(as_dtype(array.dtype), copy=False)

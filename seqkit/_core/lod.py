@@ -105,6 +105,8 @@ def integer_levels(what: str, levels: Any) -> list[np.ndarray]:
     if not hasattr(levels, "__len__") or isinstance(levels, str | bytes | dict | set):
         raise TypeError(f"LoDTensor: {what} must be a list of integers or a list of such lists, not {levels!r}.")
     flat = not hasattr(levels[0], "__len__") if len(levels) else isinstance(levels, np.ndarray)
+    if flat and isinstance(levels, list | tuple) and any(isinstance(entry, list | tuple) for entry in levels):
+        raise ValueError(f"LoDTensor: {what} must be all integers, or else one list for each level, not {levels}.")
     vectors = []
     for number, level in enumerate([levels] if flat else levels):
         vector = np.array(level)

@@ -25,6 +25,7 @@ class Parameter(LoDTensor):
         array = np.array(host.as_array(data), order="C")
         if array.dtype.kind != "f":
             raise TypeError(f"Parameter: the values must be float32 or float64, not {array.dtype}.")
+        array.flags.writeable = False
         super().__init__(array, requires_grad=requires_grad, device=device)
         self._packings, self._version = {}, 0
 
@@ -39,6 +40,8 @@ class Parameter(LoDTensor):
         self._replace(self._matching("Parameter.assign", values)._data)
 
     def _replace(self, data: Array) -> None:
+        if isinstance(data, np.ndarray):  # also through detach() and reshape(), which share it
+            data.flags.writeable = False
         self._data, self._dtype, self._packings = data, data.dtype, {}
         self._version += 1
 

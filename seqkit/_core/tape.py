@@ -73,8 +73,16 @@ def _add(a: LoDTensor | None, b: LoDTensor) -> LoDTensor:
 
 def backward(root: Edge, cotangent: LoDTensor) -> None:
     """No `.grad` changes unless the whole pass succeeds."""
+    owners, totals = set(), {}
     for leaf, gradient in gradients([(root, cotangent)]).items():
-        leaf.grad = as_gradient(_add(leaf.grad, gradient), leaf.lods[0])
+        total, kernels = _add(leaf.grad, gradient), gradient._backend
+        owner = id(total._data if getattr(total._data, "base", None) is None else total._data.base)
+        if owner in owners:  # as after `a + b`; a user who edits one gradient's array must not change the other
+            total = total._wrap(kernels, kernels.broadcast(total._data, total._shape))
+        owners.add(owner)
+        totals[leaf] = total
+    for leaf, total in totals.items():
+        leaf.grad = as_gradient(total, leaf.lods[0])
 
 
 def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:

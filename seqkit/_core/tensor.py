@@ -11,6 +11,7 @@ from seqkit_kernels import get_backend
 from seqkit_kernels.backend import Array, Backend, Packed, Shape
 
 from . import host, lod, tape
+from .mode import mode
 
 ROWS = -1
 """The size of a symbol's row axis, which differs from step to step."""
@@ -154,7 +155,7 @@ class LoDTensor:
 
     def with_lengths(self, lengths: Any) -> LoDTensor:
         """The same rows, divided into other sequences, or into none. Gradients flow through."""
-        return self._alias(lod.from_lengths(lengths, self._data.shape), self._edge)
+        return self._alias(lod.from_lengths(lengths, self._data.shape), self._edge if mode.recording else None)
 
     def to(self, device: str) -> LoDTensor:
         """This tensor on `device`."""

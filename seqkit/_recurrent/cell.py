@@ -64,4 +64,4 @@ def initial_state(who: str, state: Any, x: LoDTensor, width: int) -> LoDTensor |
         )
     rules.check_floats(who, [widened(x), widened(state)])
     rules.common_lod(who, [per_sequence, state])
-    return state if state._trace or not state._lod else state._alias(None, state._edge)
+    return state

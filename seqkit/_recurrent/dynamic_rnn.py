@@ -77,7 +77,7 @@ class DynamicRNN:
                 traced = builder.finish(self._outputs + [symbol for _, symbol in self._records])
             self._memories, self._recording = builder.memories, builder.recording
             self._keys = [random.outermost_keys(self._batch_inputs()[0])] if traced.keyed else []
-            self._traced = traced
+            self._traced, self._versions = traced, [x._version for x in traced.captures]
         finally:
             self._builder = None
             builder.release()
@@ -240,6 +240,10 @@ class DynamicRNN:
         planned, captures, indexed, _ = self._finished()
         key = self._path, self._recording and mode.recording
         if key not in self._results:
+            if self._versions != [x._version for x in captures]:  # ops on parameters alone ran with the old values
+                raise ValueError(
+                    f"DynamicRNN: a parameter has changed since the block; trace it again ({user_line()})."
+                )
             scan = Scan(planned, indexed, self._reverse, self._path, self._max_steps)
             with using(recording=key[1]):
                 self._results[key] = apply(scan, *self._steps, *self._statics, *self._keys, *self._inits, *captures)

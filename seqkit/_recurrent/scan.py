@@ -80,12 +80,13 @@ class Scan(Op):
     def run(self, *inputs: LoDTensor) -> list[LoDTensor]:
         block, outer = self.planned.block, ()
         first_static = len(block.steps) - self.indexed
-        first_init = first_static + len(block.statics)
         steps, rest = inputs[:first_static], inputs[first_static:]
         if self.innermost and steps[0]._lod.depth > 1:
             outer = steps[0]._lod.levels[:-1]
             steps = tuple(_with_levels(x, x._lod.levels[-1:]) for x in steps)
-        count = count_sequences(steps, inputs[first_static:first_init], inputs[first_init:][: len(block.memories)])
+            rest = tuple(_with_levels(x, ()) if x._lod else x for x in rest)
+        statics, inits = rest[: len(block.statics)], rest[len(block.statics) :][: len(block.memories)]
+        count = count_sequences(steps, statics, inits)
         segments = steps[0]._lod.levels[0] if steps else Segments(np.full(count, self.max_steps, np.int64))
         schedule = Schedule(segments, self.reverse, mode.path or self.path)
 
@@ -109,4 +110,4 @@ class Scan(Op):
 
 
 def _with_levels(x: LoDTensor, levels: tuple[Segments, ...]) -> LoDTensor:
-    return x._alias(lod.from_levels(levels), x._edge)
+    return x._alias(lod.from_levels(levels), x._edge if mode.recording else None)

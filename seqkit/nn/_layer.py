@@ -36,7 +36,8 @@ class Layer:
     _input_shapes: tuple[Any, ...] | None = None  # set once `build` has run
     _dtype: np.dtype | None = None
     _frozen = False
-    _loaded: Mapping[str, np.ndarray] = {}  # values from `load_state_dict` for parameters yet to be made
+    _loaded: Mapping[str, np.ndarray] = {}  # values from `load_state_dict` for what `build` has yet to make
+    _loaded_strictly = False  # whether those must be exactly what it makes
     _revision = 0  # counts changes to the layer's settings, after which a traced cell is out of date
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -62,18 +63,33 @@ class Layer:
 
     def _build_for(self, inputs: Sequence[Any]) -> None:
         before, shapes = dict(vars(self)), _samples.shapes_of(inputs)
+        known = {id(layer) for layer in self._layers().values()}
         if self._dtype is None:
-            self._dtype = next((x.dtype for x in _samples.tensors_in(inputs) if x.dtype.kind == "f"), FLOAT32)
+            self._dtype = next((x.dtype for x in _samples.tensors_in(inputs) if x.dtype.kind == "f"), None)
         try:
             with using(trace=None):
                 self.build(*shapes)
-            if self._loaded:
-                raise ValueError(f"{type(self).__name__}: values were loaded for {list(self._loaded)}, which it lacks.")
+            self._pass_settings({name: layer for name, layer in self._layers().items() if id(layer) not in known})
         except BaseException:
             vars(self).clear()
             vars(self).update(before)
             raise
         self._input_shapes = shapes
+
+    def _pass_settings(self, made: dict[str, Layer]) -> None:
+        """Sublayers made in `build` missed every `to`, `freeze`, `eval` and `load_state_dict` before it."""
+        waiting, strict = dict(self._loaded), self._loaded_strictly
+        for name, layer in made.items():
+            if not any(name.startswith(f"{outer}.") for outer in made):
+                layer.to(dtype=self._dtype)
+                layer.train(self.training and layer.training)
+                if self._frozen:
+                    layer.freeze()
+                share = {key[len(name) + 1 :]: waiting.pop(key) for key in list(waiting) if key.startswith(f"{name}.")}
+                layer.load_state_dict(share, strict)
+        if waiting and strict:
+            raise ValueError(f"{type(self).__name__}: values were loaded for {list(waiting)}, which it lacks.")
+        self._loaded, self._loaded_strictly = {}, False
 
     def setup(self, *samples: Any) -> Self:
         """Make all parameters and set `output_shapes`, from a sample shape or an example tensor for each input.
@@ -86,7 +102,7 @@ class Layer:
             with using(trace=None, recording=False), seeding.keys_restored():
                 self.output_shapes = [y.shape[1:] for y in _samples.tensors_in(self.eval()(*examples))]
         finally:
-            for layer, training in modes:
+            for layer, training in [*((layer, modes[0][1]) for layer in self._layers().values()), *modes]:
                 layer.training = training
         return self
 
@@ -101,6 +117,8 @@ class Layer:
         sizes = tuple(
             whole_number(who, "a size", n, least=0) for n in (shape if isinstance(shape, Sequence) else [shape])
         )
+        if self._loaded_strictly and name not in self._loaded:
+            raise ValueError(f"{who}: this parameter is missing from the values loaded; strict=False allows that.")
         values = initial_values(who, self._loaded.get(name, init), sizes)
         parameter = Parameter(values.astype(self._dtype or FLOAT32), requires_grad=not self._frozen)
         self._loaded = {key: array for key, array in self._loaded.items() if key != name}
@@ -144,20 +162,28 @@ class Layer:
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Take the values in `state`, all or none. A layer that is not set up yet keeps its share until it is.
 
-        With `strict`, a name that is missing from `state`, or that the layer does not have, is an error.
+        With `strict`, a name that is missing from `state`, or that the layer does not have, is an error:
+        now, or at set-up if it cannot be known sooner.
         """
         parameters, layers = self._named_parameters(), self._layers()
-        later = {name: layers.get(name.rpartition(".")[0]) for name in state if name not in parameters}
-        unknown = [name for name, layer in later.items() if layer is None or layer._input_shapes is not None]
-        missing = [name for name in parameters if name not in state]
+        waiting: dict[str, dict[str, np.ndarray]] = {
+            n: {} for n, layer in layers.items() if layer._input_shapes is None
+        }
+        unknown, missing = [], [name for name in parameters if name not in state]
+        for name in (name for name in state if name not in parameters):
+            owner = max((prefix for prefix in layers if not prefix or str(name).startswith(f"{prefix}.")), key=len)
+            if owner in waiting and type(layers[owner]).build is not Layer.build:
+                waiting[owner][name.removeprefix(f"{owner}.")] = np.array(state[name])
+            else:
+                unknown.append(name)
         if strict and (missing or unknown):
             raise ValueError(f"load_state_dict: missing {missing}, unexpected {unknown}; strict=False skips them.")
         ready = [(p, p._matching(f"load_state_dict, {n}", state[n])) for n, p in parameters.items() if n in state]
         for parameter, values in ready:
             parameter._replace(values._data)
-        for name, layer in later.items():
-            if layer is not None and name not in unknown:
-                layer._loaded = {**layer._loaded, name.rpartition(".")[2]: np.array(state[name])}
+        for owner, share in waiting.items():
+            layer = layers[owner]
+            layer._loaded, layer._loaded_strictly = share if strict else {**layer._loaded, **share}, strict
 
     def zero_grad(self) -> None:
         """Forget every parameter's gradient."""

@@ -126,6 +126,10 @@ def getitem(x: LoDTensor, key: Any) -> LoDTensor:
     dots = [at for at, index in enumerate(indices) if index is Ellipsis] or [len(indices)]
     if spare < 0 or len(dots) > 1:
         raise IndexError(f"too many indices for a tensor of shape {rules.show(x.shape)}.")
+    if len([index for index in indices if index is not None and index is not Ellipsis and np.ndim(index)]) > 1:
+        raise IndexError(
+            "only one axis can be indexed by a list at a time; for one column per row use take_along_axis."
+        )
     indices[dots[0] : dots[0] + 1] = [slice(None)] * spare
     axis = x.ndim
     for index in reversed(indices):

@@ -52,6 +52,18 @@ _minimum = Map(
     lambda dy, y, a, b: _if_larger(b, a, dy),
     lambda dy, y, a, b: _if_larger(a, b, dy),
 )
+_at_least = Map(
+    "clip",
+    lambda x, low: f.maximum(x, low),
+    lambda dy, y, x, low: f.select(x < low, 0, dy),
+    lambda dy, y, x, low: f.select(x < low, dy, 0),
+)
+_at_most = Map(
+    "clip",
+    lambda x, high: f.minimum(x, high),
+    lambda dy, y, x, high: f.select(x > high, 0, dy),
+    lambda dy, y, x, high: f.select(x > high, dy, 0),
+)
 _where = Map(
     "where",
     lambda c, a, b: f.select(c, a, b),
@@ -112,11 +124,11 @@ def minimum(a: Any, b: Any) -> LoDTensor:
 
 
 def clip(x: LoDTensor, min: Any = None, max: Any = None) -> LoDTensor:
-    """`x` limited to `[min, max]`. Each bound is a number, a tensor or None."""
+    """`x` limited to `[min, max]`. Each bound is a number, a tensor or None. At a bound, `x` has the gradient."""
     if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
         raise ValueError(f"clip: the lower bound {min} is above the upper bound {max}.")
-    x = as_tensor("clip", x) if min is None else _maximum(x, min)
-    return x if max is None else _minimum(x, max)
+    x = as_tensor("clip", x) if min is None else _at_least(x, min)
+    return x if max is None else _at_most(x, max)
 
 
 def where(condition: LoDTensor, a: Any, b: Any) -> LoDTensor:

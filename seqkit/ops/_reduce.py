@@ -8,6 +8,7 @@ import numpy as np
 from seqkit_kernels import formula as f
 
 from .._core.arguments import axis_of
+from .._core.op import widened
 from .._core.tensor import LoDTensor, constant
 from .._primitives import dense, rules
 from .._primitives.dense import Map, as_tensor
@@ -130,6 +131,8 @@ def mse(x: LoDTensor, y: LoDTensor) -> LoDTensor:
     x, y = as_tensor("mse", x), as_tensor("mse", y)
     if not x.shape or not y.shape or (x.shape[0], x.shape[1:] or (1,)) != (y.shape[0], y.shape[1:] or (1,)):
         raise ValueError(f"mse: the shapes {rules.show(x.shape)} and {rules.show(y.shape)} must be equal.")
+    rules.check_floats("mse", [widened(x), widened(y)])
+    rules.common_lod("mse", [x, y])
     x, y = (dense.row_shaped(each, (math.prod(each.shape[1:]),)) for each in (x, y))
     return mean(square(x - y), 1, keepdims=True)
 

@@ -1,5 +1,7 @@
 """Ops over the innermost sequences of a LoD."""
 
+from numbers import Real
+
 from seqkit_kernels import formula as f
 
 from .._core.arguments import one_of
@@ -21,6 +23,8 @@ def sequence_pool(x: LoDTensor, pool_type: str, pad_value: float = 0.0) -> LoDTe
     """
     x = as_tensor("sequence_pool", x)
     require_lod("sequence_pool", x)
+    if not isinstance(pad_value, Real):
+        raise TypeError(f"sequence_pool: pad_value must be a number, not {pad_value!r}.")
     if one_of("sequence_pool", "pool_type", pool_type, _POOL_TYPES) in ("average", "sqrt"):
         x = dense.floating(x)
         count = dense.astype(maximum(sequence.lengths(x), 1), x.dtype)

@@ -25,6 +25,11 @@ class _Optimizer:
     _rule: Formula  # (parameter, gradient, *moments, *settings) -> (parameter, *moments)
 
     def __init__(self, model: Any, lr: float) -> None:
+        if isinstance(model, list | tuple) and not model:
+            raise ValueError(
+                f"{type(self).__name__}: the list of parameters is empty. A layer makes its parameters on its "
+                "first call, so pass the layer itself rather than layer.parameters()."
+            )
         self._model, self.lr = members_of(type(self).__name__, model), lr
         self._states: dict[int, _State] = {}
 
@@ -85,7 +90,7 @@ def _adam(
     p: Expr, g: Expr, m: Expr, v: Expr, a: Expr, b: Expr, size: Expr, unbias: Expr, eps: Expr, l2: Expr, keep: Expr
 ) -> tuple[Expr, Expr, Expr]:
     g = g + l2 * p
-    m, v = m + a * (g - m), v + b * (g * g - v)
+    m, v = m + a * (g - m), (1 - b) * v + b * g * g
     return keep * p - size * m / (f.sqrt(v) * unbias + eps), m, v
 
 

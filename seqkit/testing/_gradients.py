@@ -20,7 +20,8 @@ def check_gradients(
 
     Covers every floating-point input and the trainable `parameters` (a layer, a parameter or a list of them; by
     default `fn`, if it is a layer). Everything is computed in float64, and the model is left as it was found.
-    Of a tensor with more than 256 elements, 256 chosen by `seed` are checked.
+    Of a tensor with more than 256 elements, 256 chosen by `seed` are checked, and one more: the worst that a
+    search by halves finds, moving all the elements of each half at once.
 
     Raises an AssertionError that names the worst element's tensor, sequence and step; else returns a report.
     """
@@ -38,24 +39,34 @@ def check_gradients(
         cotangents, analytic = trial.cotangents(outputs), trial.gradients(outputs)
         report, rng = Report("Gradients against central differences"), np.random.default_rng(seed)
 
-        def values_with(x: Any, original: np.ndarray, index: int, change: float) -> list[np.ndarray]:
-            moved = original.copy()
-            moved.flat[index] += change
-            replace(x, moved)
-            return [y.numpy() for y in trial.outputs(recording=False)]
+        def slope(x: Any, original: np.ndarray, indices: np.ndarray, direction: np.ndarray) -> float:
+            """Of `sum(outputs * cotangents)`, as these elements of `x` move."""
+            ends = []
+            for sign in (1, -1):
+                moved = original.copy()
+                moved.flat[indices] += sign * _STEP * direction
+                replace(x, moved)
+                ends.append([y.numpy() for y in trial.outputs(recording=False)])
+            total = 0.0
+            for dy, high, low in zip(cotangents, *ends, strict=True):
+                if high.dtype.kind == "f":
+                    changed = high != low  # an output that is infinite either way adds nothing
+                    total += np.dot(dy[changed], high[changed] - low[changed]) / (2 * _STEP)
+            return total
 
         for name, x in trial.tensors.items() if any(y.dtype.kind == "f" for y in outputs) else ():
-            original = x.numpy()
+            original, gradient = x.numpy(), analytic[name].ravel()
+            scales = np.maximum(1.0, abs(np.nan_to_num(original.ravel(), posinf=0, neginf=0)))
             indices = np.sort(rng.permutation(original.size)[:_MOST_ELEMENTS])
-            numeric = np.zeros(len(indices))
-            for at, index in enumerate(indices):
-                step = _STEP * max(1.0, abs(original.flat[index]))
-                above, below = (values_with(x, original, index, change) for change in (step, -step))
-                for dy, high, low in zip(cotangents, above, below, strict=True):
-                    if high.dtype.kind == "f":
-                        changed = high != low  # an output that is infinite either way adds nothing
-                        numeric[at] += np.dot(dy[changed], high[changed] - low[changed]) / (2 * step)
+            if original.size > _MOST_ELEMENTS:
+                direction, suspects = scales * rng.choice([-1.0, 1.0], original.size), np.arange(original.size)
+                while len(suspects) > 1:
+                    halves = np.array_split(suspects, 2)
+                    errors = [abs(slope(x, original, h, direction[h]) - gradient[h] @ direction[h]) for h in halves]
+                    suspects = halves[np.argmax(errors)]
+                indices = np.union1d(indices, suspects)
+            numeric = np.array([slope(x, original, index, scales[index]) / scales[index] for index in indices])
             replace(x, original)
-            got = analytic[name].ravel()[indices]
-            report._compare(f"the gradient of {name}", x, indices, got, numeric, atol + rtol * abs(numeric))
+            allowed = atol + rtol * abs(numeric)
+            report._compare(f"the gradient of {name}", x, indices, gradient[indices], numeric, allowed)
     return report._conclude("check_gradients")

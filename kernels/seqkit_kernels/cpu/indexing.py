@@ -33,7 +33,10 @@ def top_k(x: np.ndarray, out: np.ndarray) -> None:
         values, best = x[row], out[row]
         for column in range(len(values)):
             new, place = values[column], min(column, k)
-            while place > 0 and not new <= (old := values[best[place - 1]]) and old == old:
+            while place > 0:
+                old = values[best[place - 1]]
+                if new <= old or old != old:
+                    break
                 if place < k:
                     best[place] = best[place - 1]
                 place -= 1
