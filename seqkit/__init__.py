@@ -1,11 +1,23 @@
 """Sequence models on LoD tensors: batches of variable-length sequences with no padding."""
 
 from . import nn, ops, optim, testing
-from ._core.mode import no_grad
+from ._core.mode import fast_math, no_grad
 from ._core.seeding import seed
 from ._core.tensor import LoDTensor
 from ._core.threads import set_num_threads
 from ._primitives.function import Function
 from ._recurrent.dynamic_rnn import DynamicRNN
 
-__all__ = ["DynamicRNN", "Function", "LoDTensor", "nn", "no_grad", "ops", "optim", "seed", "set_num_threads", "testing"]
+__all__ = [
+    "DynamicRNN",
+    "Function",
+    "LoDTensor",
+    "fast_math",
+    "nn",
+    "no_grad",
+    "ops",
+    "optim",
+    "seed",
+    "set_num_threads",
+    "testing",
+]

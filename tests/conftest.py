@@ -19,6 +19,6 @@ def path(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture(params=["cpu", "cuda-emulator"])
 def device(request):
     return request.param

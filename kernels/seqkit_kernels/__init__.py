@@ -1,17 +1,41 @@
 """seqkit's back ends: raw arrays in, raw arrays out. Private to seqkit, which it never imports."""
 
 from functools import cache
+from typing import cast
 
 from .backend import Backend
 
-DEVICES = ("cpu",)
+DEVICES = ("cpu", "cuda", "cuda-emulator")
 
 
 @cache
 def get_backend(device: str) -> Backend:
-    """The one place where a device's name chooses code. Nothing is imported until it is asked for."""
+    """The one place where a device's name chooses code. Nothing is imported until it is asked for.
+
+    Raises RuntimeError for a device that this machine lacks.
+    """
+    if device not in DEVICES:
+        raise ValueError(f"there is no device {device!r}; the devices are {', '.join(map(repr, DEVICES))}.")
     if device == "cpu":
         from .cpu.backend import CpuBackend
 
         return CpuBackend()
-    raise ValueError(f"device {device!r} is not available; this version of seqkit runs on: {', '.join(DEVICES)}.")
+    from .cuda.backend import CudaBackend
+    from .cuda.cupy_driver import CupyDriver
+    from .cuda.emulator import Emulator
+
+    return cast(Backend, CudaBackend(CupyDriver() if device == "cuda" else Emulator()))
+
+
+def hardware() -> list[str]:
+    """The real devices that work here. The emulator is not one: it runs only when it is named."""
+    try:
+        return ["cpu", get_backend("cuda").name]
+    except RuntimeError:
+        return ["cpu"]
+
+
+def set_num_threads(count: int) -> None:
+    from .cpu import threads
+
+    threads.set_num_threads(count)

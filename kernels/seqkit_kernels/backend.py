@@ -46,14 +46,17 @@ class Backend(Protocol):
 
     name: str
 
-    def set_num_threads(self, count: int) -> None:
-        """How many host threads the kernels may use."""
-
     def from_host(self, array: np.ndarray) -> Array:
         """The array on this device, without a copy if it can be used where it is."""
 
     def to_host(self, array: Array) -> np.ndarray:
         """The array in host memory, without a copy if it is there already."""
+
+    def to_native(self, array: Array) -> Any:
+        """The array as users' own ops get it: NumPy's or CuPy's."""
+
+    def from_native(self, value: Any) -> Array | None:
+        """`value` if it is a native array that lives on a GPU; None for anything that NumPy can read."""
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         """An uninitialised array."""
@@ -79,6 +82,9 @@ class Backend(Protocol):
     def pool(self, kind: str, x: Array, segments: Segments) -> Array:
         """The "sum", "max", "min", "first" or "last" of each segment of `[rows, W]`; zeros for an empty one."""
 
+    def first_outside(self, ids: Array, bound: int) -> int | None:
+        """The first of these int64 ids that is not in `[0, bound)`, if any."""
+
     def gather(self, table: Array, ids: Array) -> Array:
         """`table[ids]`, for a matrix and an int64 vector."""
 
@@ -91,11 +97,16 @@ class Backend(Protocol):
     def pack(self, matrix: Array, transposed: bool) -> Packed:
         """`matrix`, or its transpose, as the right-hand side of `matmul`."""
 
-    def matmul(self, x: Array, weight: Packed, addend: Array | None) -> Array:
-        """`addend + x @ weight`, where `addend` has one row or as many as `x`."""
+    def matmul(self, x: Array, weight: Packed, addend: Array | None, fast: bool = False) -> Array:
+        """`addend + x @ weight`, where `addend` has one row or as many as `x`. `fast` allows any order, and TF32."""
 
-    def outer(self, x: Array, y: Array) -> Array:
+    def outer(self, x: Array, y: Array, fast: bool = False) -> Array:
         """`x.T @ y`: a weight gradient, which need only repeat from run to run."""
 
     def compile_loop(self, program: Program) -> Loop:
         """Native code for the whole time loop."""
+
+
+def first_outside(ids: np.ndarray, bound: int) -> int | None:
+    outside = ids.view(np.uint64) >= bound  # a negative id is huge without its sign
+    return int(ids.flat[outside.argmax()]) if outside.any() else None

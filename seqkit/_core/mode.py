@@ -17,6 +17,8 @@ class _Mode(threading.local):
     recording = True  # whether ops go on the tape
     trace: Any = None  # the innermost block being traced
     path: str | None = None  # overrides the path of every block and layer, for parity checks
+    device: Any = None  # in a parity check, the back end to which every op moves its operands
+    fast = False  # whether products may give up the invariance promise
     float: np.dtype = FLOAT32  # float64 in a gradient check, where it also replaces every float32 operand
 
 
@@ -36,6 +38,15 @@ def using(**settings: Any) -> Iterator[None]:
 def no_grad() -> AbstractContextManager[None]:
     """Within `with sk.no_grad():`, or a function decorated `@sk.no_grad()`, nothing is kept for a backward pass."""
     return using(recording=False)
+
+
+def fast_math() -> AbstractContextManager[None]:
+    """Within `with sk.fast_math():`, matrix products outside time loops may use cuBLAS and TF32 on a GPU.
+
+    That is faster, but keeps 10 bits of each float32 factor, and a sequence's results may then depend on its batch.
+    A backward pass follows the setting at the time that it runs. On the CPU nothing changes.
+    """
+    return using(fast=True)
 
 
 def user_line() -> str:

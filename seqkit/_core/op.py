@@ -69,7 +69,7 @@ class Op:
 
     def run(self, *inputs: LoDTensor) -> Any:
         """Apply the op to real tensors. An op that is made of others overrides this instead of `forward`."""
-        out, kernels = self.infer(*inputs), inputs[0]._backend
+        out, kernels = self.infer(*inputs), common_backend(self, inputs)
         result = self.forward(kernels, out, *inputs)
         if isinstance(out, Spec):
             outputs = [LoDTensor._wrap(kernels, result, out.lod)]
@@ -81,10 +81,23 @@ class Op:
         return outputs[0] if isinstance(out, Spec) else outputs
 
 
+def common_backend(op: Op, inputs: Sequence[LoDTensor]) -> Backend:
+    backend = inputs[0]._backend
+    for x in inputs:
+        if x._backend is not backend:
+            raise ValueError(
+                f"{op.name}: one tensor is on the device {backend.name!r} and another on {x.device!r}. "
+                "Move a tensor with x.to(device), or a layer with layer.to(device)."
+            )
+    return backend
+
+
 def apply(op: Op, *inputs: LoDTensor) -> Any:
     """Run `op`, or add it to the block that its inputs belong to. Gives a tensor, or a list of them."""
     if mode.trace is not None and (trace := mode.trace.owner(inputs)) is not None:
         return trace.record(op, [widened(x) for x in inputs] if mode.float is FLOAT64 else inputs)
+    if mode.device is not None:
+        inputs = tuple(x._moved(mode.device) for x in inputs)
     return op.run(*(map(widened, inputs) if mode.float is FLOAT64 else inputs))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels.backend import Array, Packed
+from seqkit_kernels.backend import Array, Backend, Packed
 
 from . import host
 from .tensor import LoDTensor
@@ -45,10 +45,11 @@ class Parameter(LoDTensor):
         self._data, self._dtype, self._packings = data, data.dtype, {}
         self._version += 1
 
-    def _convert(self, dtype: np.dtype) -> None:
-        if dtype != self._dtype:
+    def _convert(self, backend: Backend, dtype: np.dtype) -> None:
+        if (backend, dtype) != (self._backend, self._dtype):
             gradient = self.grad
-            self._replace(self._backend.from_host(self.numpy().astype(dtype)))
+            self._replace(backend.from_host(self.numpy().astype(dtype)))
+            self._backend = backend
             self.grad = gradient
 
     def _packed(self, transposed: bool) -> Packed:

@@ -126,7 +126,7 @@ class LoDTensor:
         return self._backend.name
 
     def numpy(self) -> np.ndarray:
-        """All the rows as one array, which on the CPU shares the tensor's memory."""
+        """All the rows as one array, which on the CPU shares the tensor's memory and is otherwise a copy."""
         return self._backend.to_host(self._data)
 
     def item(self) -> Any:
@@ -158,9 +158,17 @@ class LoDTensor:
         return self._alias(lod.from_lengths(lengths, self._data.shape), self._edge if mode.recording else None)
 
     def to(self, device: str) -> LoDTensor:
-        """This tensor on `device`."""
-        get_backend(device)  # refuses every device but the one there is
-        return self
+        """This tensor on "cpu", "cuda" or "cuda-emulator". Gradients flow back to where it came from."""
+        return self._moved(get_backend(device))
+
+    def _moved(self, backend: Backend) -> LoDTensor:
+        source = self._backend
+        if backend is source:
+            return self
+        y = self._wrap(backend, backend.from_host(self.numpy()), self._lod)
+        if mode.recording and self._edge is not None:
+            (y,) = tape.record("to", lambda dy: [dy._moved(source)], [self], [y])
+        return y
 
     @property
     def requires_grad(self) -> bool:
@@ -201,13 +209,16 @@ class LoDTensor:
 
     def _matching(self, what: str, value: Any) -> LoDTensor:
         """A copy of `value` with this tensor's dtype and device. It must have this tensor's shape, and no other LoD."""
+        if isinstance(value, LoDTensor):
+            if value._lod and self._lod and (problem := lod.difference(self._levels(), value._levels())):
+                raise ValueError(f"{what}: the LoD must be this tensor's, but {problem}.")
+            if (value._backend, value._dtype, value._shape) == (self._backend, self._dtype, self._shape):
+                return self._wrap(self._backend, self._backend.broadcast(value._data, self._shape))
         array = np.asarray(value)
         if array.shape != self.shape:
             raise ValueError(f"{what}: expected an array of shape {self.shape}, but got {array.shape}.")
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{what}: expected real numbers, but got {array.dtype}.")
-        if getattr(value, "_lod", None) and self._lod and (problem := lod.difference(self._levels(), value._levels())):
-            raise ValueError(f"{what}: the LoD must be this tensor's, but {problem}.")
         return self._wrap(self._backend, self._backend.from_host(np.array(array, self.dtype, order="C")))
 
     def backward(self, cotangent: Any = None) -> None:
@@ -258,7 +269,8 @@ class LoDTensor:
         levels = ", ".join(np.array2string(level.lengths, threshold=8, separator=", ") for level in self._levels())
         values = np.array2string(self.numpy(), threshold=24, edgeitems=2, precision=4, separator=", ")
         lengths = f", lengths=[{levels}]" if levels else ""
-        return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}{lengths},\n{values})"
+        device = "" if self.device == "cpu" else f", device={self.device!r}"
+        return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}{device}{lengths},\n{values})"
 
 
 def _restore(data: np.ndarray, lengths: list[list[int]], requires_grad: bool, device: str) -> LoDTensor:

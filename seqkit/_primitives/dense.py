@@ -64,12 +64,17 @@ class Map(Op):
         return [gradient(rule, shape) if rule and wanted else None for rule, shape, wanted in each]
 
 
-def as_tensor(name: str, x: Any) -> LoDTensor:
+def as_tensor(name: str, x: Any, peers: Sequence[Any] = ()) -> LoDTensor:
+    """An array or number goes to the device of the first tensor among `peers`."""
     if isinstance(x, LoDTensor):
         return x
     if not isinstance(x, np.ndarray | np.generic | list | tuple | int | float):
         raise TypeError(f"{name}: expected a LoDTensor, an array or a number, not {type(x).__name__}.")
-    return LoDTensor(x)
+    return LoDTensor(x, device=next((peer.device for peer in peers if isinstance(peer, LoDTensor)), None))
+
+
+def as_tensors(name: str, *xs: Any) -> list[LoDTensor]:
+    return [as_tensor(name, x, xs) for x in xs]
 
 
 def as_operands(name: str, operands: Sequence[Any]) -> Sequence[LoDTensor]:
@@ -77,7 +82,7 @@ def as_operands(name: str, operands: Sequence[Any]) -> Sequence[LoDTensor]:
     if all(isinstance(x, LoDTensor) for x in operands):
         return operands
     operands = [x.item() if isinstance(x, np.generic) else x for x in operands]
-    operands = [x if isinstance(x, int | float) else as_tensor(name, x) for x in operands]
+    operands = [x if isinstance(x, int | float) else as_tensor(name, x, operands) for x in operands]
     tensors = [x for x in operands if isinstance(x, LoDTensor)] or [as_tensor(name, operands[0])]
     like = min(tensors, key=lambda x: "fiub".index(x._dtype.kind))
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels.backend import Shape
+from seqkit_kernels.backend import Backend, Shape
 
 from .._core import host, tape
 from .._core.mode import mode
-from .._core.op import Gradients, Op, Spec, apply
+from .._core.op import Gradients, Op, Spec, apply, common_backend
 from .._core.tensor import ROWS, LoDTensor, has_rows
 from . import rules
-from .dense import as_tensor
+from .dense import as_tensors
 from .sequence import require_lod
 
 
@@ -53,7 +53,8 @@ class Function:
     per_sequence = False
 
     def forward(self, ctx: Any, *arrays: Any, **_: Any) -> Any:
-        """An array, or a tuple of them, from the inputs' read-only arrays."""
+        """An array, or a tuple of them, from the inputs' arrays, which it must not change: CuPy's on "cuda", else
+        NumPy's."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, ctx, *arrays).")
 
     def backward(self, ctx: Any, *cotangents: Any, **_: Any) -> Any:
@@ -69,7 +70,7 @@ class Function:
         name = type(self).__name__
         if not inputs:
             raise TypeError(f"{name} needs at least one input.")
-        tensors = [as_tensor(name, x) for x in inputs]
+        tensors = as_tensors(name, *inputs)
         traced = mode.trace is not None and mode.trace.owner(tensors) is not None
         stepping = next((i for i, x in enumerate(tensors) if has_rows(x)), 0)
         outputs = apply(CallFunction(self, stepping if traced else None), *tensors)
@@ -85,10 +86,16 @@ def _several(result: Any) -> list[Any]:
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
-def _read_only(x: LoDTensor) -> np.ndarray:
-    array = x.numpy()
-    array.flags.writeable = False
-    return array
+def _native(x: LoDTensor) -> Any:
+    return x._backend.to_native(x._data)
+
+
+def _tensor(backend: Backend, value: Any, structure: Any = None) -> LoDTensor:
+    data = backend.from_native(value)
+    if data is None:
+        data = backend.from_host(host.as_array(value))
+    host.as_dtype(data.dtype)
+    return LoDTensor._wrap(backend, data, structure)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,31 +125,34 @@ class CallFunction(Op):
 
     def run(self, *inputs: LoDTensor) -> list[LoDTensor]:
         ctx, (rows, structure) = Context(inputs), self._output_lod(inputs)
-        arrays = [host.as_array(y) for y in _several(self.function.forward(ctx, *map(_read_only, inputs)))]
-        got = [(y.shape, y.dtype) for y in arrays]
+        backend = common_backend(self, inputs)
+        outputs = [_tensor(backend, y, structure) for y in _several(self.function.forward(ctx, *map(_native, inputs)))]
+        got = [(y.shape, y.dtype) for y in outputs]
         if self.rows_from is not None and got != (expected := [spec[:2] for spec in self.infer(*inputs)]):
             raise ValueError(
                 f"{self.name}.forward returned {got}, but its block expects {expected}. Define output_shapes(); "
                 "in a block, outputs have the dtype of the first floating-point input."
             )
-        if rows is not None and any(y.shape[:1] != (rows,) for y in arrays):
+        if rows is not None and any(y.shape[:1] != (rows,) for y in outputs):
             raise ValueError(
-                f"{self.name}.forward must return {rows} rows, but the shapes are {[y.shape for y in arrays]}. "
+                f"{self.name}.forward must return {rows} rows, but the shapes are {[y.shape for y in outputs]}. "
                 "Set per_sequence = True on the class for one row per sequence."
             )
-        backend = inputs[0]._backend
-        outputs = [LoDTensor._wrap(backend, backend.from_host(y), structure) for y in arrays]
         if mode.recording and any(x.requires_grad for x in inputs):
             return tape.record(self.name, partial(self._gradients, ctx, inputs, got), inputs, outputs)
         return outputs
 
     def _gradients(self, ctx: Context, inputs: Sequence[LoDTensor], outputs: Any, *dys: LoDTensor | None) -> Gradients:
-        arrays = [np.zeros(*output) if dy is None else _read_only(dy) for dy, output in zip(dys, outputs, strict=True)]
-        gradients = _several(self.function.backward(ctx, *arrays))
+        backend = inputs[0]._backend
+        filled = [_tensor(backend, np.zeros(*y)) if dy is None else dy for dy, y in zip(dys, outputs, strict=True)]
+        gradients = _several(self.function.backward(ctx, *map(_native, filled)))
         if len(gradients) != len(inputs):
             raise ValueError(f"{self.name}.backward returned {len(gradients)} gradients for {len(inputs)} inputs.")
         return [
-            x._matching(f"{self.name}.backward, for an input {rules.show(x.shape)}", dx)
+            x._matching(
+                f"{self.name}.backward, for an input {rules.show(x.shape)}",
+                dx if backend.from_native(dx) is None else _tensor(backend, dx),
+            )
             if x.requires_grad and dx is not None
             else None
             for x, dx in zip(inputs, gradients, strict=True)

@@ -32,11 +32,8 @@ class CheckIds(Op):
         return spec_of(ids)
 
     def forward(self, kernels: Backend, out: Spec, ids: LoDTensor) -> Array:
-        if size := math.prod(ids._shape):
-            for kind in ("min", "max"):
-                extreme = kernels.to_host(kernels.reduce(kind, ids._data.reshape(1, size, 1))).item()
-                if not 0 <= extreme < self.bound:
-                    raise self.error(extreme)
+        if (index := kernels.first_outside(ids._data, self.bound)) is not None:
+            raise self.error(index)
         return ids._data
 
     def error(self, index: int) -> IndexError:

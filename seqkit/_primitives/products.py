@@ -7,7 +7,7 @@ from typing import Any
 
 from seqkit_kernels.backend import Array, Backend
 
-from .._core.mode import user_line
+from .._core.mode import mode, user_line
 from .._core.op import Gradients, Op, Saved, Spec, apply
 from .._core.tensor import ROWS, LoDTensor, has_rows
 from . import rules
@@ -45,7 +45,7 @@ class MatMul(Op):
         if 0 in out.shape:  # not even worth packing the weight for
             return kernels.empty(out.shape, out.dtype)
         start = addend[0]._data if addend else None
-        return kernels.matmul(as_matrix(x), weight._packed(self.transposed), start).reshape(out.shape)
+        return kernels.matmul(as_matrix(x), weight._packed(self.transposed), start, mode.fast).reshape(out.shape)
 
     def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
         return inputs[:2]
@@ -67,7 +67,7 @@ class Outer(Op):
         return Spec((x._shape[-1], y._shape[-1]), x._dtype)
 
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor, y: LoDTensor) -> Array:
-        return kernels.outer(as_matrix(x), as_matrix(y))
+        return kernels.outer(as_matrix(x), as_matrix(y), mode.fast)
 
 
 _MATMUL = MatMul()

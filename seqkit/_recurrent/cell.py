@@ -56,7 +56,7 @@ def initial_state(who: str, state: Any, x: LoDTensor, width: int) -> LoDTensor |
     """`state`, once it is known to hold `width` numbers for each innermost sequence of `x`; None stays None."""
     if state is None:
         return None
-    state, per_sequence = as_tensor(who, state), lengths(x)
+    state, per_sequence = as_tensor(who, state, [x]), lengths(x)
     if state.shape != (per_sequence.shape[0], width):
         raise ValueError(
             f"{who}: an initial state must be {rules.show((per_sequence.shape[0], width))}, one row for each "

@@ -64,7 +64,8 @@ class DynamicRNN:
         """The body of this `with` statement is one step."""
         if self._builder is not None or self._traced is not None:
             raise ValueError("DynamicRNN.block: a DynamicRNN has one block; make a new DynamicRNN for each batch.")
-        self._builder = builder = Builder(get_backend("cpu"), generating=self._max_steps is not None)
+        backend = get_backend("cpu") if mode.trace is None else mode.trace.backend
+        self._builder = builder = Builder(backend, generating=self._max_steps is not None)
         self._steps: list[LoDTensor] = []
         self._statics: list[LoDTensor] = []
         self._inits = [constant(0, INT64, counter) for counter in builder.memories]
@@ -196,7 +197,7 @@ class DynamicRNN:
         return self._traced
 
     def _from_outside(self, method: str, x: Any) -> LoDTensor:
-        x = widened(as_tensor(f"DynamicRNN.{method}", x))
+        x = widened(as_tensor(f"DynamicRNN.{method}", x, self._batch_inputs()))
         if x._trace is self._builder or not x.shape or (x._trace and not has_rows(x)):
             raise ValueError(
                 f"DynamicRNN.{method} takes a tensor with rows that was computed outside this block ({user_line()})."
@@ -212,6 +213,7 @@ class DynamicRNN:
                 f"block ({user_line()}). Pass this one through the enclosing block's static_input()."
             )
         if traces == {None}:
+            self._inside("block").backend = self._batch_inputs()[0]._backend
             count_sequences(self._steps, self._statics, self._inits)
 
     def _batch_inputs(self) -> list[LoDTensor]:

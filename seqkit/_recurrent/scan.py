@@ -12,7 +12,7 @@ from .._core import lod
 from .._core.arguments import one_of
 from .._core.lod import SymbolicLoD
 from .._core.mode import mode
-from .._core.op import Op, Spec
+from .._core.op import Op, Spec, common_backend
 from .._core.tensor import ROWS, LoDTensor, constant
 from .plan import Planned
 from .run import Schedule, run_plan, run_stepwise
@@ -78,7 +78,10 @@ class Scan(Op):
         return outputs + [Spec((ROWS, *block.specs[m].shape[1:]), block.specs[m].dtype, outer) for m in block.memories]
 
     def run(self, *inputs: LoDTensor) -> list[LoDTensor]:
-        block, outer = self.planned.block, ()
+        block, outer, backend = self.planned.block, (), next(x._backend for x in inputs if x._shape)
+        if any(x._backend is not backend for x in inputs):  # numbers that the block met before any of its inputs
+            inputs = tuple(x if x._shape or x._edge else x._moved(backend) for x in inputs)
+            common_backend(self, inputs)
         first_static = len(block.steps) - self.indexed
         steps, rest = inputs[:first_static], inputs[first_static:]
         if self.innermost and steps[0]._lod.depth > 1:

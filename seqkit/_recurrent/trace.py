@@ -21,7 +21,7 @@ class Symbol(LoDTensor):
     __slots__ = ("_number", "_trace")
 
     def __init__(self, trace: Trace, number: int, spec: Spec) -> None:
-        self._trace, self._number, self._backend, self._edge = trace, number, trace.backend, None
+        self._trace, self._number, self._edge = trace, number, None
         self._shape, self._dtype, self._lod = spec
 
     def _levels(self) -> NoReturn:
@@ -36,6 +36,7 @@ class Symbol(LoDTensor):
         )
 
     _data = property(_levels)
+    _backend = property(lambda self: self._trace.backend)  # known at the first input
 
     def __repr__(self) -> str:
         levels = f", {self._lod.depth} LoD levels" if self._lod else ""

@@ -35,6 +35,7 @@ class Layer:
     # Class-level defaults, so that a subclass need not call `super().__init__()`.
     _input_shapes: tuple[Any, ...] | None = None  # set once `build` has run
     _dtype: np.dtype | None = None
+    _device: str | None = None
     _frozen = False
     _loaded: Mapping[str, np.ndarray] = {}  # values from `load_state_dict` for what `build` has yet to make
     _loaded_strictly = False  # whether those must be exactly what it makes
@@ -53,7 +54,7 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        inputs = _samples.as_inputs(inputs)
+        inputs = _samples.as_inputs(inputs, self._device)
         if self._input_shapes is None:
             self._build_for(inputs)
         result = self.forward(*inputs, **options)
@@ -64,8 +65,9 @@ class Layer:
     def _build_for(self, inputs: Sequence[Any]) -> None:
         before, shapes = dict(vars(self)), _samples.shapes_of(inputs)
         known = {id(layer) for layer in self._layers().values()}
-        if self._dtype is None:
-            self._dtype = next((x.dtype for x in _samples.tensors_in(inputs) if x.dtype.kind == "f"), None)
+        for x in sorted(_samples.tensors_in(inputs), key=lambda x: x.dtype.kind != "f")[:1]:
+            self._device = self._device or x.device
+            self._dtype = x.dtype if self._dtype is None and x.dtype.kind == "f" else self._dtype
         try:
             with using(trace=None):
                 self.build(*shapes)
@@ -81,7 +83,7 @@ class Layer:
         waiting, strict = dict(self._loaded), self._loaded_strictly
         for name, layer in made.items():
             if not any(name.startswith(f"{outer}.") for outer in made):
-                layer.to(dtype=self._dtype)
+                layer.to(self._device, self._dtype)
                 layer.train(self.training and layer.training)
                 if self._frozen:
                     layer.freeze()
@@ -96,7 +98,9 @@ class Layer:
 
         The first call does this by itself.
         """
-        examples = [_samples.example_for(type(self).__name__, x, self._dtype or mode.float) for x in samples]
+        examples = [
+            _samples.example_for(type(self).__name__, x, self._dtype or mode.float, self._device) for x in samples
+        ]
         modes = [(layer, layer.training) for layer in self._layers().values()]
         try:
             with using(trace=None, recording=False), seeding.keys_restored():
@@ -120,7 +124,9 @@ class Layer:
         if self._loaded_strictly and name not in self._loaded:
             raise ValueError(f"{who}: this parameter is missing from the values loaded; strict=False allows that.")
         values = initial_values(who, self._loaded.get(name, init), sizes)
-        parameter = Parameter(values.astype(self._dtype or FLOAT32), requires_grad=not self._frozen)
+        parameter = Parameter(
+            values.astype(self._dtype or FLOAT32), requires_grad=not self._frozen, device=self._device
+        )
         self._loaded = {key: array for key, array in self._loaded.items() if key != name}
         setattr(self, name, parameter)
         return parameter
@@ -217,15 +223,13 @@ class Layer:
 
     def to(self, device: str | None = None, dtype: Any = None) -> Self:
         """Move or convert the parameters in place, including those made later."""
-        if device is not None:
-            get_backend(device)  # refuses every device but the one there is
-        if dtype is not None:
-            if (dtype := host.as_dtype(dtype)).kind != "f":
-                raise TypeError(f"{type(self).__name__}.to: parameters are float32 or float64, not {dtype}.")
-            for layer in self._layers().values():
-                layer._dtype = dtype
-            for parameter in self.parameters():
-                parameter._convert(dtype)
+        backend = None if device is None else get_backend(device)
+        if dtype is not None and (dtype := host.as_dtype(dtype)).kind != "f":
+            raise TypeError(f"{type(self).__name__}.to: parameters are float32 or float64, not {dtype}.")
+        for parameter in self.parameters():
+            parameter._convert(backend or parameter._backend, parameter.dtype if dtype is None else dtype)
+        for layer in self._layers().values():
+            layer._device, layer._dtype = device or layer._device, layer._dtype if dtype is None else dtype
         return self
 
     def summary(self) -> str:

@@ -9,11 +9,11 @@ import numpy as np
 from .._core.tensor import LoDTensor
 
 
-def as_inputs(value: Any) -> Any:
+def as_inputs(value: Any, device: str | None = None) -> Any:
     """NumPy arrays as tensors, also within a state such as `(h, c)`."""
     if isinstance(value, np.ndarray):
-        return LoDTensor(value)
-    return tuple(map(as_inputs, value)) if type(value) is tuple else value
+        return LoDTensor(value, device=device)
+    return tuple([as_inputs(item, device) for item in value]) if type(value) is tuple else value
 
 
 def tensors_in(value: Any) -> Iterator[LoDTensor]:
@@ -33,19 +33,19 @@ def shapes_of(inputs: Any) -> tuple[Any, ...]:
     )
 
 
-def example_for(who: str, sample: Any, dtype: np.dtype) -> Any:
+def example_for(who: str, sample: Any, dtype: np.dtype, device: str | None) -> Any:
     """A tensor stays as it is. A shape becomes an empty batch, which runs no kernel and changes no state."""
     if isinstance(sample, LoDTensor | np.ndarray):
-        return as_inputs(sample)
+        return as_inputs(sample, device)
     sample = [sample] if isinstance(sample, Integral) else sample
     if not isinstance(sample, list | tuple):
         raise TypeError(
             f"{who}.setup takes a shape, such as [64], or an example tensor for each input, not {sample!r}."
         )
     if not all(isinstance(size, Integral) for size in sample):
-        return tuple(example_for(who, each, dtype) for each in sample)
+        return tuple(example_for(who, each, dtype, device) for each in sample)
     if min(sample, default=1) < 1:
         raise ValueError(
             f"{who}.setup: a sample shape leaves out the row axis and has positive sizes, unlike {sample}."
         )
-    return LoDTensor(np.empty((0, *sample), dtype), [[]])
+    return LoDTensor(np.empty((0, *sample), dtype), [[]], device=device)

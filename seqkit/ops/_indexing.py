@@ -10,7 +10,7 @@ from .._core.mode import user_line
 from .._core.op import apply
 from .._core.tensor import ROWS, LoDTensor, constant
 from .._primitives import dense, rules
-from .._primitives.dense import as_tensor
+from .._primitives.dense import as_tensor, as_tensors
 from .._primitives.indexing import Gather, TakeColumns, TopK, checked_ids, take
 from .._primitives.layout import Split, resized
 from ._reduce import pick_column
@@ -22,7 +22,7 @@ def embedding(ids: LoDTensor, table: LoDTensor) -> LoDTensor:
 
     Ids `[T, k]` give `[T, k, W]`.
     """
-    ids, table = as_tensor("embedding", ids), as_tensor("embedding", table)
+    ids, table = as_tensors("embedding", ids, table)
     if table.ndim != 2 or table.shape[0] == ROWS:
         raise ValueError(
             f"embedding: the table, which comes second, must be [count, W], not {rules.show(table.shape)}."
@@ -39,7 +39,7 @@ def _swap_with_last(x: LoDTensor, axis: int) -> LoDTensor:
 
 def take_along_axis(x: LoDTensor, indices: LoDTensor, axis: int = -1) -> LoDTensor:
     """The elements of `x` that `indices` name along `axis`; on all other axes the two have the same shape."""
-    x, indices = as_tensor("take_along_axis", x), as_tensor("take_along_axis", indices)
+    x, indices = as_tensors("take_along_axis", x, indices)
     axis = axis_of("take_along_axis", axis, x.ndim)
     refuse_moving_rows("take_along_axis", x, axis)
     if indices.shape == x.shape[:-1] and axis == x.ndim - 1:

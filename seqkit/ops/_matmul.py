@@ -2,7 +2,7 @@
 
 from .._core.tensor import LoDTensor, has_rows
 from .._primitives import dense, rules
-from .._primitives.dense import as_tensor
+from .._primitives.dense import as_tensors
 from .._primitives.products import affine
 
 
@@ -12,7 +12,7 @@ def matmul(a: LoDTensor, b: LoDTensor) -> LoDTensor:
     The fast case is a matrix or vector on the right. Stacks of matrices, such as `[T, m, k] @ [T, k, n]`, are
     multiplied through a temporary of `[T, m, k, n]`, which suits small ones only.
     """
-    a, b = as_tensor("matmul", a), as_tensor("matmul", b)
+    a, b = as_tensors("matmul", a, b)
     if not a.shape or not b.shape or (a.ndim == 1 and has_rows(a)):
         raise ValueError(
             f"matmul: cannot multiply {rules.show(a.shape)} by {rules.show(b.shape)}; each side needs an axis to "

@@ -133,7 +133,7 @@ def clip(x: LoDTensor, min: Any = None, max: Any = None) -> LoDTensor:
 
 def where(condition: LoDTensor, a: Any, b: Any) -> LoDTensor:
     """`a` where the boolean `condition` holds and `b` elsewhere. Either may be a number."""
-    condition = as_tensor("where", condition)
+    condition = as_tensor("where", condition, (a, b))
     if condition.dtype != f.BOOL:
         raise TypeError(f"where: the condition must be boolean, such as `x > 0`, not {condition.dtype}.")
     return _where(condition, a, b)

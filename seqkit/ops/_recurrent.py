@@ -6,7 +6,7 @@ from seqkit_kernels.backend import Shape
 
 from .._core.tensor import LoDTensor
 from .._primitives import rules
-from .._primitives.dense import as_tensor
+from .._primitives.dense import as_tensors
 from .._primitives.products import affine
 from .._primitives.sequence import require_lod
 from .._recurrent.cell import TracedCell, initial_state
@@ -17,7 +17,7 @@ from ._shape import reshape, split
 
 
 def _checked(who: str, x: Any, weight: Any, bias: Any, gates: int, bias_blocks: int) -> tuple[list[LoDTensor], int]:
-    tensors = [as_tensor(who, each) for each in (x, weight, bias)]
+    tensors = as_tensors(who, x, weight, bias)
     require_lod(who, tensors[0])
     rules.check_floats(who, tensors)
     size = tensors[1].shape[0] if tensors[1].shape else 0

@@ -11,7 +11,7 @@ from .._core.arguments import axis_of
 from .._core.op import widened
 from .._core.tensor import LoDTensor, constant
 from .._primitives import dense, rules
-from .._primitives.dense import Map, as_tensor
+from .._primitives.dense import Map, as_tensor, as_tensors
 from .._primitives.indexing import checked_ids
 from ._pointwise import exp, log, square, where
 
@@ -114,7 +114,7 @@ def pick_column(x: LoDTensor, ids: LoDTensor) -> LoDTensor:
 
 def cross_entropy(logits: LoDTensor, labels: LoDTensor) -> LoDTensor:
     """`[T, 1]`: `-log(softmax(logits)[label])` for logits `[T, K]` and integer labels `[T]` or `[T, 1]`."""
-    logits, labels = as_tensor("cross_entropy", logits), as_tensor("cross_entropy", labels)
+    logits, labels = as_tensors("cross_entropy", logits, labels)
     if logits.ndim != 2 or labels.shape not in (logits.shape[:1], (logits.shape[0], 1)):
         raise ValueError(
             f"cross_entropy: logits must be [T, classes] and labels [T] or [T, 1], "
@@ -128,7 +128,7 @@ def cross_entropy(logits: LoDTensor, labels: LoDTensor) -> LoDTensor:
 
 def mse(x: LoDTensor, y: LoDTensor) -> LoDTensor:
     """`[T, 1]`: the mean squared difference in each row of two tensors of one shape."""
-    x, y = as_tensor("mse", x), as_tensor("mse", y)
+    x, y = as_tensors("mse", x, y)
     if not x.shape or not y.shape or (x.shape[0], x.shape[1:] or (1,)) != (y.shape[0], y.shape[1:] or (1,)):
         raise ValueError(f"mse: the shapes {rules.show(x.shape)} and {rules.show(y.shape)} must be equal.")
     rules.check_floats("mse", [widened(x), widened(y)])

@@ -7,7 +7,7 @@ from seqkit_kernels import formula as f
 from .._core.arguments import one_of
 from .._core.tensor import ROWS, LoDTensor
 from .._primitives import dense, sequence
-from .._primitives.dense import as_tensor
+from .._primitives.dense import as_tensor, as_tensors
 from .._primitives.sequence import expand, pool, require_lod
 from ._pointwise import exp, maximum, sqrt, where
 from ._reduce import softmax_shift
@@ -47,7 +47,7 @@ def sequence_softmax(x: LoDTensor) -> LoDTensor:
 
 def sequence_expand_as(x: LoDTensor, y: LoDTensor) -> LoDTensor:
     """Row i of `x [N, ...]` repeated for each row of innermost sequence i of `y`, with the LoD of `y`."""
-    x, y = as_tensor("sequence_expand_as", x), as_tensor("sequence_expand_as", y)
+    x, y = as_tensors("sequence_expand_as", x, y)
     require_lod("sequence_expand_as", y)
     if not x.shape:
         raise ValueError("sequence_expand_as: x is 0-d, but needs a row for each sequence of y.")

@@ -10,7 +10,7 @@ from .._core.arguments import axis_of, whole_number
 from .._core.op import apply
 from .._core.tensor import ROWS, LoDTensor, has_rows
 from .._primitives import dense, rules
-from .._primitives.dense import as_tensor
+from .._primitives.dense import as_tensor, as_tensors
 from .._primitives.layout import Concat, Split, Transpose, consecutive, join
 
 
@@ -60,7 +60,7 @@ def _tensors(who: str, xs: Any) -> list[LoDTensor]:
         raise TypeError(f"{who} takes a list of tensors, as in {who}([a, b]), not {type(xs).__name__}.")
     if not xs:
         raise ValueError(f"{who} needs at least one tensor.")
-    tensors = [as_tensor(who, x) for x in xs]
+    tensors = as_tensors(who, *xs)
     floats = [x.dtype for x in tensors if x.dtype.kind == "f"]
     dtype = floats[0] if floats else np.result_type(*(x.dtype for x in tensors))
     tensors = [x if x.dtype.kind == "f" else dense.astype(x, dtype) for x in tensors]

@@ -24,9 +24,9 @@ def clip_grad_norm(model: Any, max_norm: float) -> LoDTensor:
     leaves = [leaf for p in members_of("clip_grad_norm", model).parameters() if (leaf := p._leaf())]
     gradients = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
     with no_grad():
-        squares = [ops.sum(_square(gradient)) for _, gradient in gradients]
+        squares = [ops.sum(_square(gradient)).to(gradients[0][1].device) for _, gradient in gradients]
         norm = ops.sqrt(ops.sum(ops.stack(squares))) if squares else LoDTensor(FLOAT64.type(0))
         scale = ops.where(norm > max_norm, max_norm / norm, 1.0)
         for leaf, gradient in gradients:
-            leaf.grad = tape.as_gradient(gradient * scale.astype(gradient.dtype), None)
+            leaf.grad = tape.as_gradient(gradient * scale.astype(gradient.dtype).to(gradient.device), None)
     return norm

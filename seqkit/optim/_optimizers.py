@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from seqkit_kernels import formula as f
-from seqkit_kernels.backend import Array
+from seqkit_kernels.backend import Array, Backend
 from seqkit_kernels.formula import Expr, Formula
 
 from .._core.arguments import number
@@ -17,6 +17,7 @@ from ..nn._layer import members_of
 @dataclass
 class _State:
     parameter: Parameter  # held, so that its id() stays its own
+    backend: Backend
     moments: list[Array]
     steps: int = 0
 
@@ -53,9 +54,10 @@ class _Optimizer:
                 state = self._states.get(id(parameter))
                 if state is None:
                     zeros = [kernels.from_host(np.zeros((), dtype))] * (len(self._rule.results) - 1)
-                    state = self._states[id(parameter)] = _State(parameter, zeros)
-                elif state.moments and state.moments[0].dtype != dtype:
-                    state.moments = [kernels.from_host(kernels.to_host(m).astype(dtype)) for m in state.moments]
+                    state = self._states[id(parameter)] = _State(parameter, kernels, zeros)
+                elif (state.backend, state.moments[0].dtype) != (kernels, dtype):  # the model has been moved
+                    moments = [kernels.from_host(state.backend.to_host(m).astype(dtype)) for m in state.moments]
+                    state.backend, state.moments = kernels, moments
                 state.steps += 1
                 settings = [kernels.from_host(np.array(value, dtype)) for value in self._settings(state.steps)]
                 operands = [parameter._data, gradient._data, *state.moments, *settings]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels import DEVICES, get_backend
+from seqkit_kernels import get_backend, hardware
 
 from .._core.mode import FLOAT64, using
 from .._core.tensor import LoDTensor
@@ -26,13 +26,16 @@ def check_parity(
 ) -> Report:
     """Check that `model(*inputs)` gives the same outputs and gradients on every device and path, by default all.
 
-    The path applies to every block and recurrent layer that `model` runs, and random draws are the same in each
-    run. `model` is a layer, or a function whose layers are given as `parameters`. Both tolerances default to 1e-4
+    By default the devices are the CPU and a GPU if there is one; "cuda-emulator" must be named. Every op that `model`
+    runs goes to the device, and every block and recurrent layer takes the path, wherever the model and inputs are
+    kept. Random draws are the same in each run.
+
+    `model` is a layer, or a function whose layers are given as `parameters`. Both tolerances default to 1e-4
     in float32 and 1e-10 in float64; a parameter's gradient, a sum over the batch, gets `atol` for each sequence.
 
     Raises an AssertionError that names the worst element's tensor, sequence and step; else returns a report.
     """
-    devices = DEVICES if devices is None else [devices] if isinstance(devices, str) else devices
+    devices = hardware() if devices is None else [devices] if isinstance(devices, str) else devices
     paths = PATHS if paths is None else [paths] if isinstance(paths, str) else paths
     runs = list(dict.fromkeys((get_backend(d).name, checked_path("check_parity", p)) for d in devices for p in paths))
     if len(runs) < 2:
@@ -40,16 +43,16 @@ def check_parity(
     trial = Trial("check_parity", model, inputs, parameters, seed)
     sequences = max([len(x) for x in inputs if isinstance(x, LoDTensor) and x.shape], default=1)
 
-    def results(path: str) -> dict[str, tuple[LoDTensor, np.ndarray]]:
-        with using(path=path):
+    def results(device: str, path: str) -> dict[str, tuple[LoDTensor, np.ndarray]]:
+        with using(device=get_backend(device), path=path):
             outputs = trial.outputs(recording=True)
-            gradients = trial.gradients(outputs)
+        gradients = trial.gradients(outputs)
         named = {f"output {i}": (y, y.numpy()) for i, y in enumerate(outputs)}
         return named | {f"the gradient of {name}": (trial.tensors[name], dx) for name, dx in gradients.items()}
 
-    report, baseline = Report(f"Parity with {'/'.join(runs[0])}"), results(runs[0][1])
+    report, baseline = Report(f"Parity with {'/'.join(runs[0])}"), results(*runs[0])
     for run in runs[1:]:
-        for (name, (like, got)), (first, expected) in zip(results(run[1]).items(), baseline.values(), strict=True):
+        for (name, (like, got)), (first, expected) in zip(results(*run).items(), baseline.values(), strict=True):
             if (like.shape, like.lod()) != (first.shape, first.lod()):
                 raise AssertionError(
                     f"check_parity: {name} on {'/'.join(run)} has another shape or LoD:\n{like}\n{first}"

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backend import Loop, Shape
+from ..backend import Loop, Shape, first_outside
 from ..formula import INT64
 from ..program import Program
 from ..segments import Segments
-from . import loop, matmul, memory, pointwise, reduce, threads
+from . import loop, matmul, memory, pointwise, reduce
 
 
 class CpuBackend:
     name = "cpu"
 
-    set_num_threads = staticmethod(threads.set_num_threads)
+    first_outside = staticmethod(first_outside)
     broadcast = staticmethod(pointwise.broadcast)
     map = staticmethod(pointwise.apply_formula)
     pack = staticmethod(matmul.pack)
@@ -27,6 +27,14 @@ class CpuBackend:
 
     def to_host(self, array: np.ndarray) -> np.ndarray:
         return array.view()
+
+    def to_native(self, array: np.ndarray) -> np.ndarray:
+        view = array.view()
+        view.flags.writeable = False
+        return view
+
+    def from_native(self, value: object) -> None:
+        return None
 
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return memory.empty(shape, dtype)

@@ -119,7 +119,7 @@ def _column_parts(weight_panels: int, least: int, row_parts: int, helpers: int) 
     return least
 
 
-def matmul(x: np.ndarray, weight: PackedMatrix, addend: np.ndarray | None) -> np.ndarray:
+def matmul(x: np.ndarray, weight: PackedMatrix, addend: np.ndarray | None, fast: bool = False) -> np.ndarray:
     (rows, depth), width = x.shape, weight.width
     out = memory.empty((rows, width), x.dtype)
     if out.size:
@@ -132,7 +132,7 @@ def matmul(x: np.ndarray, weight: PackedMatrix, addend: np.ndarray | None) -> np
     return out
 
 
-def outer(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def outer(x: np.ndarray, y: np.ndarray, fast: bool = False) -> np.ndarray:
     (depth, rows), width = x.shape, y.shape[1]
     if x.size == 0 or y.size == 0:
         return np.zeros((rows, width), x.dtype)

@@ -1,11 +1,8 @@
 """Turn generated IR into callable machine code, through a cache of object files on disk."""
 
-import contextlib
 import ctypes
 import hashlib
 import itertools
-import os
-import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -15,6 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from ...cache import cached
 from .target import Target, host_target
 
 Generator = Callable[..., None]
@@ -66,32 +64,18 @@ def optimise(target: Target, generate: Generator, *parameters: Any) -> tuple[llv
 
 
 def _cached_object(generate: Generator, parameters: tuple[Any, ...]) -> bytes:
-    """A cache file is a digest and then the object; one that is missing, damaged or unwritable costs a compile."""
-    key = repr((_sources_digest(), host_target(), generate.__module__, generate.__name__, parameters))
-    path = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    machine, module = optimise(host_target(), generate, *parameters)
-    image: bytes = machine.emit_object(module)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(image).digest() + image)
-        os.replace(file.name, path)
-    return image
+    def build() -> bytes:
+        machine, module = optimise(host_target(), generate, *parameters)
+        return machine.emit_object(module)
 
-
-def _cache_folder() -> Path:
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "seqkit")
-    return Path(os.environ.get("SEQKIT_CACHE_DIR") or default)
+    return cached(repr((_sources_digest(), host_target(), generate.__module__, generate.__name__, parameters)), build)
 
 
 @cache
 def _sources_digest() -> str:
-    """Changes with any file of this package, so an edit or an upgrade never meets stale code."""
-    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    """Changes with any file that shapes CPU code, so an edit or an upgrade never meets stale code."""
+    cpu = Path(__file__).parents[1]
+    sources = sorted([*cpu.parent.glob("*.py"), *cpu.rglob("*.py")])
     return hashlib.sha256(llvmlite.__version__.encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 

@@ -1,0 +1,1 @@
+"""The CUDA back end. All of it runs on either `Driver`: CuPy on a GPU, or the emulator on the host."""

@@ -1,0 +1,45 @@
+"""The `Backend` interface on a CUDA driver."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+from ..backend import Shape, first_outside
+from . import indexing, loop, matmul, pointwise, reduce
+from .device import Device
+from .driver import DeviceArray, Driver
+
+
+class CudaBackend:
+    def __init__(self, driver: Driver) -> None:
+        self.name, self.device = driver.name, Device(driver)
+        self.to_native, self.from_native = driver.export, driver.adopt
+        self.from_host, self.to_host, self.empty = self.device.upload, self.device.download, self.device.empty
+        self.map = partial(pointwise.apply_formula, self.device)
+        self.reduce, self.pool = partial(reduce.reduce, self.device), partial(reduce.pool, self.device)
+        self.gather, self.top_k = partial(indexing.gather, self.device), partial(indexing.top_k, self.device)
+        self.scatter_add = partial(indexing.scatter_add, self.device)
+        self.pack = partial(matmul.pack, self.device)
+        self.matmul, self.outer = partial(matmul.matmul, self.device), partial(matmul.outer, self.device)
+        self.compile_loop = lru_cache(maxsize=256)(partial(loop.CudaLoop, self.device))
+
+    def broadcast(self, x: DeviceArray, shape: Shape) -> DeviceArray:
+        out = pointwise.copy(self.device, pointwise.whole(x, len(shape)), shape)
+        out.bounds = None  # a loop's memories start as broadcasts, and are then written to
+        return out
+
+    def transpose(self, x: DeviceArray, axes: Shape) -> DeviceArray:
+        strides = pointwise.whole(x, len(axes)).strides
+        view = pointwise.View(x, tuple(strides[axis] for axis in axes))
+        return pointwise.copy(self.device, view, tuple(x.shape[axis] for axis in axes))
+
+    def slice(self, x: DeviceArray, start: int, stop: int) -> DeviceArray:
+        outer, _, inner = x.shape
+        view = pointwise.whole(x, 3)._replace(offset=start * inner)
+        return pointwise.copy(self.device, view, (outer, stop - start, inner))
+
+    def concat(self, xs: Sequence[DeviceArray]) -> DeviceArray:
+        return pointwise.concat(self.device, xs)
+
+    def first_outside(self, ids: DeviceArray, bound: int) -> int | None:
+        known_to_fit = ids.bounds is not None and ids.bounds[0] >= 0 and ids.bounds[1] < bound
+        return None if known_to_fit else first_outside(self.to_host(ids), bound)

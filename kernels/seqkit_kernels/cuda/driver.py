@@ -1,0 +1,68 @@
+"""The little that the back end asks of a GPU, and the arrays that it keeps there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..backend import Shape
+from .source import Source
+
+Memory = Any
+"""A flat typed allocation, which only its driver looks into."""
+
+Launch = Callable[[int, Sequence[Any]], None]
+"""`launch(blocks, arguments)`, with a `Memory` for each pointer and an int for each other parameter."""
+
+
+class Limits(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+    cooperative: bool  # whether a kernel may wait for its whole grid
+
+
+class Driver(Protocol):
+    """Work is queued in order, and only `download` waits for it."""
+
+    name: str
+    limits: Limits
+
+    def allocate(self, size: int, dtype: np.dtype) -> Memory:
+        """`size` uninitialised elements, or a MemoryError."""
+
+    def upload(self, flat: np.ndarray) -> Memory:
+        """A copy of a host vector."""
+
+    def download(self, memory: Memory) -> np.ndarray:
+        """A copy on the host."""
+
+    def compile(self, source: Source) -> Launch:
+        """The one kernel in `source`."""
+
+    def gemm(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, transpose_a: bool, add: bool, tf32: bool) -> None:
+        """`out = a @ b`, or `a.T @ b`, plus `out` if `add`: the vendor's product, in an order of its own."""
+
+    def export(self, array: DeviceArray) -> Any:
+        """The array as users' code on this device expects it."""
+
+    def adopt(self, value: Any) -> DeviceArray | None:
+        """A copy of `value` if that is an array on this device."""
+
+
+class DeviceArray:
+    """A whole allocation with a shape. It has no arithmetic and no `__array__`, so nothing can touch it by mistake.
+
+    `bounds`, where the host knows them, enclose all its values. Ids can then be checked without waiting for the GPU.
+    """
+
+    __slots__ = ("bounds", "driver", "dtype", "memory", "shape", "size")
+
+    def __init__(self, driver: Driver, memory: Memory, shape: Shape, bounds: tuple[int, int] | None = None) -> None:
+        self.driver, self.memory, self.shape, self.bounds = driver, memory, shape, bounds
+        self.dtype, self.size = memory.dtype, memory.size
+
+    def reshape(self, *sizes: Any) -> DeviceArray:
+        shape = np.empty(self.size, np.dtype([])).reshape(*sizes).shape  # elements of no size: NumPy only checks
+        return DeviceArray(self.driver, self.memory, shape, self.bounds)

@@ -1,0 +1,67 @@
+"""Build the emulator's runtime and kernels with g++, and load them."""
+
+import ctypes
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from ...cache import cached
+
+_HERE = Path(__file__).parent
+_COMMON = ["g++", "-std=c++17", "-march=native", "-fPIC", "-pipe", "-fcf-protection=none", "-fno-strict-aliasing"]
+_KERNEL = [
+    *("-O1", "-g1", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-Werror=attributes"),
+    *("-fsanitize=thread,alignment,bounds", "--param=tsan-instrument-func-entry-exit=0"),
+    *("-fvisibility-inlines-hidden", "-fno-gnu-unique", "-include", str(_HERE / "cuda_on_host.h")),
+]
+
+
+class Compiler:
+    """Libraries are loaded so that calling them keeps the GIL: the runtime runs one launch at a time."""
+
+    def __init__(self) -> None:
+        if sys.platform != "linux" or not shutil.which("g++"):
+            raise RuntimeError("the device 'cuda-emulator' is not available: it needs Linux and g++ 11 or later.")
+        self._folder = tempfile.TemporaryDirectory(prefix="seqkit-")
+        self._runtime_path = Path(self._folder.name, "runtime.so")
+        sources = [(_HERE / name).read_text() for name in ("cuda_on_host.h", "runtime.cpp", "compiler.py")]
+        self._key = repr((sources, _run(["g++", "-march=native", "-Q", "--help=target"]), _run(["g++", "--version"])))
+        link = ["-O2", "-shared", "-Wl,-soname,libseqkit-emulator.so", str(_HERE / "runtime.cpp"), "-ldl"]
+        self._runtime_path.write_bytes(cached(self._key, lambda: _build([*_COMMON, *link, "-o", "out"])))
+        self.runtime = ctypes.PyDLL(str(self._runtime_path))
+
+    def load(self, text: str) -> tuple[ctypes.CDLL, Path]:
+        # Linking apart keeps the sanitizers' own libraries out.
+        link = ["g++", "-shared", "-nostdlib", "-Wl,-Bsymbolic", "kernel.o", str(self._runtime_path), "-lm", "-lc"]
+        commands = [*_COMMON, *_KERNEL, "-I.", "-c", "kernel.cpp"], [*link, "-o", "out"]
+        image = cached(self._key + text, lambda: _build(*commands, text=text))
+        with tempfile.NamedTemporaryFile(dir=self._folder.name, suffix=".so", delete=False) as file:
+            file.write(image)
+        return ctypes.PyDLL(file.name), Path(file.name)
+
+
+def source_lines(library: Path, offset: int) -> list[str]:
+    """The file and line of the code at `offset`, and of each call that it is inlined into."""
+    return _run(["addr2line", "--basenames", "--inlines", "-e", str(library), hex(offset)]).splitlines()
+
+
+def _run(command: list[str], folder: str | None = None) -> str:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"cuda-emulator: {command[0]} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def _build(*commands: list[str], text: str = "") -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cpp").write_text(text)
+        Path(folder, "cooperative_groups.h").touch()
+        for command in commands:
+            _run(command, folder)
+        return Path(folder, "out").read_bytes()
+
+
+compiler = cache(Compiler)

@@ -1,0 +1,36 @@
+"""A `Formula` as CUDA C. Each instruction is a call to the function of its name in `src/scalar.cuh`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..formula import BOOL, Formula
+from .source import C_TYPES
+
+
+def literal(number: float, dtype: np.dtype) -> str:
+    kind = C_TYPES[dtype]
+    if dtype.kind != "f":
+        return f"{kind}({int(number) % 2**64}ULL)"
+    if math.isfinite(number):
+        return f"{kind}({float(number)!r})"
+    return f"{kind}(__longlong_as_double({np.float64(number).view(np.int64)}LL))"
+
+
+def emit(formula: Formula, args: Sequence[tuple[str, np.dtype]], prefix: str) -> tuple[list[str], list[str]]:
+    """Statements that define names starting with `prefix`, and the names of the results."""
+    lines, types = [], formula.types(tuple(dtype for _, dtype in args))
+
+    def operand(index: int, dtype: np.dtype) -> str:
+        name, _, detail = formula.instructions[index]
+        if name == "const":
+            return literal(detail, dtype)
+        return f"{prefix}_{index}" if types[index][1] == dtype else f"op_cast<{C_TYPES[dtype]}>({prefix}_{index})"
+
+    for index, ((name, operands, detail), (common, result)) in enumerate(zip(formula.instructions, types, strict=True)):
+        if name != "const":
+            inputs = [operand(i, BOOL if (name, at) == ("select", 0) else common) for at, i in enumerate(operands)]
+            call = args[detail][0] if name == "arg" else f"op_{name}<{C_TYPES[common]}>({', '.join(inputs)})"
+            lines.append(f"const {C_TYPES[result]} {prefix}_{index} = {call};")
+    return lines, [f"{prefix}_{index}" for index in formula.results]

@@ -1,0 +1,43 @@
+"""Kernels whose addresses depend on the data."""
+
+import numpy as np
+
+from ..formula import INT64
+from .device import Device
+from .driver import DeviceArray
+from .pointwise import zeros
+from .source import WARP, Source, assemble
+
+_FIRST_RUN = 64  # of the sort: ranking this many by counting saves six launches
+
+
+def source(file: str, dtype: np.dtype) -> Source:
+    return assemble(["scalar.cuh", file], {"T": dtype})
+
+
+def gather(device: Device, table: DeviceArray, ids: DeviceArray) -> DeviceArray:
+    out = device.empty((ids.size, table.shape[1]), table.dtype, table.bounds)
+    if out.size:
+        device.kernel(source, "gather.cu", table.dtype).over(out.size, table, ids, out, out.size, table.shape[1])
+    return out
+
+
+def scatter_add(device: Device, rows: DeviceArray, ids: DeviceArray, count: int) -> DeviceArray:
+    """Float atomics would add in a different order each time, so the rows are first sorted by id."""
+    out = zeros(device, (count, rows.shape[1]), rows.dtype)
+    if rows.size:
+        sort, order, run = device.kernel(source, "sort.cu", INT64), ids, 0
+        while run < ids.size:
+            merged, joined = device.empty(ids.shape, INT64), 2 * run or _FIRST_RUN
+            sort.over(ids.size, ids, order, merged, ids.size, run, joined)
+            order, run = merged, joined
+        device.kernel(source, "scatter_add.cu", rows.dtype).over(rows.size, rows, ids, order, out, *rows.shape)
+    return out
+
+
+def top_k(device: Device, x: DeviceArray, k: int) -> DeviceArray:
+    rows, width = x.shape
+    out = device.empty((rows, k), INT64, (0, width - 1))
+    if out.size:
+        device.kernel(source, "top_k.cu", x.dtype).over(rows * WARP, x, out, rows, width, k)
+    return out

@@ -1,0 +1,51 @@
+"""Reductions along an axis, and down the columns of each segment."""
+
+import numpy as np
+
+from ..segments import Segments
+from .device import Device
+from .driver import DeviceArray
+from .pointwise import zeros
+from .source import WARP, Source, assemble
+
+KINDS = ("sum", "max", "min", "first", "last")  # in the order of `Kind` in src/scalar.cuh
+_TERMS_PER_THREAD = 128
+
+
+def _total_type(kind: str, dtype: np.dtype) -> np.dtype:
+    """A loss or a bias gradient adds millions of terms, which a float32 total would start to drop."""
+    return np.dtype(np.float64) if kind == "sum" and dtype.kind == "f" else dtype
+
+
+def reduce_source(kind: str, dtype: np.dtype, out: np.dtype, lanes: int) -> Source:
+    settings = {"In": dtype, "Out": out, "Total": _total_type(kind, dtype), "KIND": KINDS.index(kind), "LANES": lanes}
+    return assemble(["scalar.cuh", "reduce.cu"], settings)  # type: ignore[arg-type]
+
+
+def pool_source(kind: str, dtype: np.dtype) -> Source:
+    return assemble(
+        ["scalar.cuh", "pool.cu"], {"T": dtype, "Total": _total_type(kind, dtype), "KIND": KINDS.index(kind)}
+    )
+
+
+def reduce(device: Device, kind: str, x: DeviceArray) -> DeviceArray:
+    """Long axes shrink in stages. The chunks, and so the order of a sum, depend on the axis's length alone."""
+    (outer, n, inner), dtype = x.shape, x.dtype
+    if x.size == 0:
+        return zeros(device, (outer, inner), dtype)
+    lanes = WARP if inner == 1 else 1
+    while True:
+        chunks = -(-n // (lanes * _TERMS_PER_THREAD))
+        out = device.empty((outer, chunks, inner), dtype if chunks == 1 else _total_type(kind, dtype))
+        kernel = device.kernel(reduce_source, kind, x.dtype, out.dtype, lanes)
+        kernel.over(out.size * lanes, x, out, out.size, n, inner, lanes * _TERMS_PER_THREAD)
+        if chunks == 1:
+            return out.reshape(outer, inner)
+        x, n = out, chunks
+
+
+def pool(device: Device, kind: str, x: DeviceArray, segments: Segments) -> DeviceArray:
+    out = device.empty((segments.count, x.shape[1]), x.dtype)
+    if out.size:
+        device.kernel(pool_source, kind, x.dtype).over(out.size, x, device.offsets(segments), out, out.size, x.shape[1])
+    return out

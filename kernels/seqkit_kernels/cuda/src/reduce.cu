@@ -1,0 +1,14 @@
+// out[o, c, i] combines x[o, c * chunk : (c + 1) * chunk, i], for x [outer, n, inner]; `count` is the size of out.
+// LANES threads share each result: one, or a warp when inner is 1.
+KERNEL reduce(const In* __restrict__ x, Out* __restrict__ out, i64 count, i64 n, i64 inner, i64 chunk) {
+  const i64 chunks = (n + chunk - 1) / chunk;
+  const int lane = threadIdx.x % LANES;
+  for (i64 result = thread_in_grid() / LANES; result < count; result += threads_in_grid() / LANES) {
+    const i64 piece = result / inner, start = piece % chunks * chunk, stop = lesser(start + chunk, n);
+    const In* terms = x + piece / chunks * n * inner + result % inner;
+    Total total = neutral<KIND, Total>();
+    for (i64 k = start + lane; k < stop; k += LANES) total = combine<KIND>(total, Total(terms[k * inner]));
+    if constexpr (LANES > 1) total = across_warp<KIND>(total);
+    if (lane == 0) out[result] = Out(total);
+  }
+}
