@@ -24,11 +24,12 @@ Pronunciation = tuple[int, ...]
 
 
 class Speller(nn.Layer):
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
         self.letters, self.phones = nn.Embedding(len(LETTERS), 64), nn.Embedding(len(PHONES), 64)
         self.encoder, self.cell = nn.LSTM(128, bidirectional=True), nn.GRUCell(256)
         self.key, self.query, self.score = nn.Dense(64), nn.Dense(64), nn.Dense(1)
-        self.head = nn.Dense(len(PHONES))
+        self.head, self.device = nn.Dense(len(PHONES)), device
+        self.to(device)
 
     def step(self, phone: sk.LoDTensor, source: sk.LoDTensor, h: sk.LoDTensor) -> tuple[sk.LoDTensor, sk.LoDTensor]:
         """From the last phone, the encoded letters and the state: the next state, and scores for the next phone."""
@@ -37,9 +38,10 @@ class Speller(nn.Layer):
         h = self.cell(ops.concat([self.phones(phone), context]), h)
         return h, self.head(h, context)
 
-    def teach(self, letters: sk.LoDTensor, previous: sk.LoDTensor) -> sk.DynamicRNN:
+    def teach(self, words: list[str], pronunciations: list[Pronunciation]) -> sk.DynamicRNN:
         """A block that scores each phone, given the right ones before it."""
-        encoded, (boot, _) = self.encoder.run(self.letters(letters))
+        encoded, (boot, _) = self.encoder.run(self.letters(spell(words, self.device)))
+        previous = ids([(EDGE, *phones) for phones in pronunciations], self.device)
         rnn = sk.DynamicRNN()
         with rnn.block():
             h = rnn.memory(init=boot)
@@ -50,10 +52,10 @@ class Speller(nn.Layer):
 
     @sk.no_grad()
     def pronounce(self, words: list[str]) -> list[Pronunciation]:
-        encoded, (boot, _) = self.encoder.run(self.letters(spell(words)))
+        encoded, (boot, _) = self.encoder.run(self.letters(spell(words, self.device)))
         rnn = sk.DynamicRNN(max_steps=MOST_PHONES)
         with rnn.block():
-            h, phone = rnn.memory(init=boot), rnn.memory(init=sk.LoDTensor(np.full(len(words), EDGE)))
+            h, phone = rnn.memory(init=boot), rnn.memory(init=np.full(len(words), EDGE))
             new_h, logits = self.step(phone, rnn.static_input(encoded), h)
             best = ops.argmax(logits)
             rnn.update_memory(h, new_h)
@@ -63,12 +65,12 @@ class Speller(nn.Layer):
         return [tuple(phones[phones != EDGE].tolist()) for phones in rnn().to_sequences()]
 
 
-def ids(sequences: list[Pronunciation]) -> sk.LoDTensor:
-    return sk.LoDTensor([i for sequence in sequences for i in sequence], [len(sequence) for sequence in sequences])
+def ids(sequences: list[Pronunciation], device: str) -> sk.LoDTensor:
+    return sk.LoDTensor([i for each in sequences for i in each], [len(each) for each in sequences], device=device)
 
 
-def spell(words: list[str]) -> sk.LoDTensor:
-    return ids([tuple(map(LETTERS.index, word)) for word in words])
+def spell(words: list[str], device: str) -> sk.LoDTensor:
+    return ids([tuple(map(LETTERS.index, word)) for word in words], device)
 
 
 def load_lexicon() -> dict[str, list[Pronunciation]]:
@@ -91,38 +93,41 @@ def one_cycle(progress: float) -> float:
 def train(model: Speller, pairs: list[tuple[str, Pronunciation]], epochs: int, rng: np.random.Generator) -> None:
     optimizer, starts = optim.Adam(model), range(0, len(pairs), BATCH_SIZE)
     for epoch in range(epochs):
-        order, losses = rng.permutation(len(pairs)), []  # nothing is padded, so nothing needs sorting by length
+        order = rng.permutation(len(pairs))  # nothing is padded, so nothing needs sorting by length
         for start in (bar := tqdm(starts, desc=f"epoch {epoch + 1}/{epochs}", unit="batch", mininterval=0.5)):
-            batch = [pairs[i] for i in order[start : start + BATCH_SIZE]]
-            rnn = model.teach(spell([word for word, _ in batch]), ids([(EDGE, *phones) for _, phones in batch]))
-            loss = ops.mean(ops.cross_entropy(rnn(), ids([(*phones, EDGE) for _, phones in batch])))
+            words, answers = map(list, zip(*(pairs[i] for i in order[start : start + BATCH_SIZE]), strict=True))
+            targets = ids([(*phones, EDGE) for phones in answers], model.device)
+            loss = ops.mean(ops.cross_entropy(model.teach(words, answers)(), targets))
             optimizer.zero_grad()
             loss.backward()
             optim.clip_grad_norm(model, 1.0)
             optimizer.lr = PEAK_RATE * one_cycle((epoch + start / len(pairs)) / epochs)
             optimizer.step()
-            losses.append(loss.item())
-            bar.set_postfix(loss=f"{np.mean(losses[-50:]):.3f}", refresh=False)
+            if start % (20 * BATCH_SIZE) == 0:  # reading a value makes the host wait for a GPU
+                bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "cuda-emulator"])
     parser.add_argument("--words", type=int, help="use only this many words, chosen at random, for a quick run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--explain", action="store_true", help="print how the training step is compiled")
     args = parser.parse_args()
-    if args.epochs < 0 or args.seed < 0 or (args.words is not None and args.words < 100):
-        parser.error("--epochs and --seed cannot be negative, and --words must be at least 100")
+    if args.epochs < 0 or args.seed < 0 or (args.words is not None and args.words < 1):
+        parser.error("--epochs and --seed cannot be negative, and --words must be positive")
     sk.seed(args.seed)
-    rng, lexicon, model = np.random.default_rng(args.seed), load_lexicon(), Speller()
+    rng, lexicon, model = np.random.default_rng(args.seed), load_lexicon(), Speller(args.device)
 
     words = rng.permutation(list(lexicon))[: args.words].tolist()
     held_out = [word for word in words if zlib.crc32(word.encode()) % 10 == 0]
     pairs = [(word, phones) for word in words if zlib.crc32(word.encode()) % 10 for phones in lexicon[word]]
+    if not held_out or not pairs:
+        parser.error(f"--words {args.words} leaves nothing to train on or nothing to hold out; give more")
     print(f"training on {len(pairs)} pronunciations; {len(held_out)} words held out", flush=True)
     if args.explain:
-        decoder = model.teach(spell(["a"]), ids([(EDGE,)]))
+        decoder = model.teach(["a"], [()])
         print(f"encoder\n{model.encoder.explain()}\ndecoder\n{decoder.explain()}", flush=True)
     train(model, pairs, args.epochs, rng)
 

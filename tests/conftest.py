@@ -1,7 +1,13 @@
+import os
+import subprocess
+import sys
+import textwrap
+
 import numpy as np
 import pytest
 
 import seqkit as sk
+from seqkit_kernels import get_backend
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +25,45 @@ def path(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "cuda-emulator"])
+def _present(device):
+    try:
+        return get_backend(device).name
+    except RuntimeError as error:
+        pytest.skip(str(error).split(". ")[0])
+
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpu", "cuda-emulator", GPU])
 def device(request):
-    return request.param
+    return _present(request.param)
+
+
+@pytest.fixture(params=["cuda-emulator", GPU])
+def cuda(request):
+    """Each device that runs the CUDA kernels."""
+    return _present(request.param)
+
+
+@pytest.fixture(params=[GPU])
+def gpu(request):
+    return _present(request.param)
+
+
+@pytest.fixture
+def emulator():
+    return _present("cuda-emulator")
+
+
+@pytest.fixture
+def run_python():
+    """Runs a script in a new interpreter, and returns what it printed. A hang fails the test."""
+
+    def run(script, **environment):
+        command = [sys.executable, "-c", textwrap.dedent(script)]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

@@ -22,16 +22,7 @@ PROCESSORS = {
 
 @pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape != host_target().shape])
 def test_kernels_are_right_at_another_vector_width(shape):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-x",
-        "-p",
-        "no:cacheprovider",
-        Path(__file__).with_name("test_primitives.py"),
-    ]
+    command = [sys.executable, "-m", "pytest", "-n0", "-k", "cpu", Path(__file__).with_name("test_primitives.py")]
     done = subprocess.run(command, env=os.environ | {"SEQKIT_CPU_TARGET": shape}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

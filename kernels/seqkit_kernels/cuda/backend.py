@@ -41,5 +41,5 @@ class CudaBackend:
         return pointwise.concat(self.device, xs)
 
     def first_outside(self, ids: DeviceArray, bound: int) -> int | None:
-        known_to_fit = ids.bounds is not None and ids.bounds[0] >= 0 and ids.bounds[1] < bound
+        known_to_fit = ids.size == 0 or (ids.bounds is not None and ids.bounds[0] >= 0 and ids.bounds[1] < bound)
         return None if known_to_fit else first_outside(self.to_host(ids), bound)

@@ -12,7 +12,7 @@ from .source import WARP
 
 _BATCH_THREADS, _MOST_THREADS = 256, 512
 _REGISTER_FILE, _MOST_REGISTERS = 1 << 16, 255  # of a multiprocessor and of a thread, on every GPU since 2014
-_WORKING_REGISTERS = {4: 80, 8: 128}  # left to the cell, by the size of its floats; NVRTC shows spills with fewer
+_WORKING_REGISTERS = {4: 96, 8: 128}  # left to the cell, by the size of its floats; NVRTC shows spills with fewer
 
 
 def _rounded(size: int, grain: int) -> int:

@@ -1,0 +1,113 @@
+"""NVIDIA's compiler takes every kernel, for the A100 and the H100. This needs the `nvrtc` extra, but no GPU."""
+
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import seqkit as sk
+import seqkit_kernels.cuda
+from cuda_models import Decoder, NormLSTM, run_on
+from op_table import CASES, several
+from seqkit import nn, ops, optim
+from seqkit._core.mode import using
+from seqkit_kernels.cuda.backend import CudaBackend
+from seqkit_kernels.cuda.cupy_driver import OPTIONS
+from seqkit_kernels.cuda.driver import Limits
+from seqkit_kernels.cuda.emulator import Emulator
+from support import random_tensor
+
+cupy = pytest.importorskip("cupy", reason="NVRTC comes with the extra 'nvrtc'")
+CARDS = {"sm_80": Limits(108, 163 << 10, True), "sm_90": Limits(132, 227 << 10, True)}
+each_card = pytest.mark.parametrize("card", CARDS)
+
+
+class Collector(Emulator):
+    """Keeps each kernel's source, and runs nothing."""
+
+    def __init__(self, card):
+        self.limits, self.sources = CARDS[card], []
+
+    def allocate(self, size, dtype):
+        return np.zeros(size, dtype)
+
+    def compile(self, source):
+        self.sources.append(source)
+        return lambda blocks, arguments: None
+
+
+def spills(sources, card):
+    """The bytes that each kernel spills, with the options that CuPy's RawKernel would use.
+
+    Each source goes in a namespace of one file, since starting the compiler and reading headers takes most of the time.
+    """
+    include = "#include <cooperative_groups.h>"
+    parts = [
+        f"namespace source{i} {{\n" + re.sub(r"(?m)^KERNEL (\w+)", rf"KERNEL \1_{i}", text.replace(include, "")) + "\n}"
+        for i, text in enumerate(dict.fromkeys(source.text for source in sources))
+    ]
+    text = "\n".join([include] * any(source.cooperative for source in sources) + parts)
+    options = cupy._core.core.assemble_cupy_compiler_options((*OPTIONS, "--ptxas-options=-v"))
+    options += ("-ftz=true", "--device-as-default-execution-space", f"-arch={card}")
+    cupy.cuda.compiler._NVRTCProgram(text, "kernels.cu", method="cubin").compile(options, log := io.StringIO())
+    found = re.findall(r"Function properties for (\w+_\d+)\s.*?(\d+) bytes spill stores", log.getvalue(), re.DOTALL)
+    assert len(found) == len(parts)
+    return {name: int(size) for name, size in found}
+
+
+@each_card
+def test_every_kernel_outside_loops_compiles(card, rng):
+    backend, lengths = CudaBackend(driver := Collector(card)), [2, 1]
+    with using(device=backend):
+        for dtype in (np.float32, np.float64):
+            for case in CASES:
+                y = several(case.op(*case.tensors(case.draw(rng, lengths, dtype), lengths, "cpu")))[0]
+                if case.differentiable:
+                    ops.sum(y).backward()
+        ops.sum(sk.LoDTensor(np.ones((2048, 2), "f")) @ np.ones((2, 2048), "f"))  # large tiles, and a sum in stages
+        for rule in (optim.SGD._rule, optim.Adam._rule):
+            backend.map(rule, [backend.from_host(np.ones(2, "f"))] * len(rule.uses), (2,))
+    files = {name for source in driver.sources for name in re.findall(r'#line 1 "(.*)"', source.text)}
+    written = {path.name for path in Path(seqkit_kernels.cuda.__file__).with_name("src").iterdir()}
+    assert written - files <= {"batch_loop.cu"}  # which the next test compiles
+    assert not any(spills(driver.sources, card).values())
+
+
+MODELS = {
+    "lstm": lambda: [nn.LSTM(size) for size in (64, 128, 512, 2048)],
+    "others": lambda: [nn.RNN(10), nn.GRU(128), nn.GRU(300, reset_after=False), nn.LSTM(100, peepholes=True)],
+    "blocks": lambda: [nn.Recurrent(lambda: NormLSTM(128)), Decoder(256), Decoder(64, generating=True)],
+}
+
+
+@each_card
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("models", MODELS)
+def test_recurrent_kernels_compile_without_spills(card, dtype, models, rng):
+    backend = CudaBackend(driver := Collector(card))
+    for model in MODELS[models]():
+        for path in ("sequence", "batch"):
+            run_on(
+                backend, path, model.to(dtype=dtype), random_tensor(rng, [2, 1], 64, dtype=dtype, requires_grad=True)
+            )
+    loops = [source for source in driver.sources if source.signature()[0].endswith("_loop")]
+    assert {(each.signature()[0], each.cooperative) for each in loops} >= {
+        ("sequence_loop", False),
+        ("batch_loop", True),
+    }
+    assert {name: size for name, size in spills(loops, card).items() if size} == {}
+
+
+def test_cupy_has_what_the_adapter_calls():
+    """cupy.cublas cannot be imported without cuBLAS itself, so its source is read."""
+    source = Path(cupy.__file__).with_name("cublas.py").read_text()
+    assert "def gemm(transa, transb, a, b, out=None, alpha=1.0, beta=0.0):" in source
+    kernel = cupy.RawKernel("", "name", OPTIONS, enable_cooperative_groups=True)
+    assert (kernel.options, kernel.enable_cooperative_groups) == (OPTIONS, True)
+    assert hasattr(cupy.RawKernel, "max_dynamic_shared_size_bytes") and cupy.cuda.nvrtc.getVersion() >= (12, 0)
+    for name in ("MultiProcessorCount", "MaxSharedMemoryPerBlockOptin", "CooperativeLaunch"):
+        assert hasattr(cupy.cuda.runtime, f"cudaDevAttr{name}")
+    assert callable(cupy.cuda.device.get_cublas_handle)
+    assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
