@@ -28,12 +28,14 @@ class Loop(Protocol):
         extents: Sequence[Segments],
         reverse: bool,
         path: str,
+        fast: bool = False,
     ) -> None:
-        """Run the program once for each row of `steps`, each sequence's rows in order or in reverse.
+        """Run the program once for each row of `steps`, of which there are some: each sequence's rows in order or in reverse.
 
         buffers  one per `program.buffers`; the program's stores write into them
         extents  for each ragged buffer in turn, how its rows divide among steps or sequences
         path     "sequence", "batch" or "auto"; all three give the same bits
+        fast     as for `matmul`, in products that no memory feeds
         """
 
 

@@ -192,7 +192,9 @@ def test_steps_are_in_rank_order_with_ties_in_input_order(reverse, rows, memorie
 
 def test_captures_are_shared_by_all_rows_and_get_gradients(x, w, path, device, rng):
     shapes = {"scalar": (), "vector": (WIDTH,), "row": (1, WIDTH)}
-    shared = {"w": nn.Parameter(w.numpy())} | {k: normal(rng, shape, device=device) for k, shape in shapes.items()}
+    shared = {"w": nn.Parameter(w.numpy(), device=device)} | {
+        k: normal(rng, shape, device=device) for k, shape in shapes.items()
+    }
 
     def step(x, h, w, scalar, vector, row, tanh):
         return tanh(h @ (w * scalar) + x @ w) * vector + row * scalar

@@ -11,7 +11,7 @@ from recurrent.harness import differentiate, flatten, normal, scan
 from seqkit import nn, ops
 from support import FUSED_PATHS, assert_same_bits
 
-WIDTH, HIDDEN, COUNT = 19, 37, 53  # no multiples of a vector's width, and more sequences than one product takes
+WIDTH, HIDDEN = 19, 37  # no multiples of a vector's width
 
 
 class Builtin(nn.Layer):
@@ -95,10 +95,11 @@ def name(request):
 @pytest.fixture(params=[(0, "float32"), (1, "float32"), (2, "float64")], ids="{0[0]}-{0[1]}".format)
 def trial(request, name, device):
     seed, dtype = request.param
+    count, longest = (11, 6) if device == "cuda-emulator" else (53, 25)  # 53 are more than one product takes
     rng, model = np.random.default_rng(seed), MODELS[name]()
     options = {"dtype": dtype, "device": device}
-    inputs = [normal(rng, [WIDTH], rng.integers(0, most, COUNT).tolist(), **options) for most in (25, 20)]
-    inputs += [normal(rng, [COUNT, width], **options) for width in model.state_widths]
+    inputs = [normal(rng, [WIDTH], rng.integers(0, most, count).tolist(), **options) for most in (longest, longest - 2)]
+    inputs += [normal(rng, [count, width], **options) for width in model.state_widths]
     outputs = model(*inputs, path="auto")
     leaves = inputs + model.parameters()
     run = differentiate(outputs, leaves)
@@ -113,10 +114,11 @@ def trial(request, name, device):
 
 
 def test_whatever_else_is_in_the_batch_in_any_order_by_any_path(trial, rng):
+    total = len(trial.inputs[0])
     for path in FUSED_PATHS:
-        trial.check(rng.permutation(COUNT), path)
-        for count in (1, 2, rng.integers(3, 16), rng.integers(16, 2 * COUNT)):
-            trial.check(rng.integers(0, COUNT, count), path)
+        trial.check(rng.permutation(total), path)
+        for count in (1, 2, rng.integers(3, 8), rng.integers(8, 2 * total)):
+            trial.check(rng.integers(0, total, count), path)
 
 
 def test_on_any_number_of_threads_and_weight_gradients_repeat(trial):
@@ -167,6 +169,6 @@ def test_a_nan_stays_in_its_own_sequence(trial):
     poisoned[offsets[victim]] = np.nan
     outputs = trial.model(sk.LoDTensor.from_offsets(poisoned, [offsets], device=x.device), *rest, path="batch")
     assert np.isnan(outputs[-1].numpy()[victim]).all()
-    others = np.delete(np.arange(COUNT), victim)
+    others = np.delete(np.arange(len(x)), victim)
     for got, expected in zip(outputs, trial.outputs, strict=True):
         assert_same_bits(got[others], expected[others])

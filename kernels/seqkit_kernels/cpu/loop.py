@@ -3,70 +3,124 @@
 The paths differ in how they form groups, and so in the order of all the work:
 "sequence" has one sequence in each; "batch" has one group for each thread, which advances all its running
 sequences a step at a time; "auto" has groups small enough for their state to stay in cache.
+
+With few sequences or large weights there is one group instead, and the threads are a team that divides each
+product's columns and each sweep's slots.
 """
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from ..fusion import Fusion
-from ..program import Program
+from ..fusion import Sweep
+from ..program import ONE_ROW, Program
 from ..segments import Segments
 from . import matmul, memory, threads
 from .codegen.code import BYTE, Code
 from .codegen.jit import Library
 from .codegen.target import Target
+from .codegen.values import Val
 from .memory import address
-from .step import CHUNK, Scratch, Step
+from .step import CHUNK, WINDOW, Call, Chunk, Layout, Step
+
+_SWEEP_WORK = 8  # what one element of a sweep's value costs, in multiply-adds
+_CACHED_WEIGHTS = 3 << 18  # bytes that stay in a core's L2 from step to step
 
 
-def _product_dtypes(program: Program) -> list[np.dtype]:
-    return list(dict.fromkeys(value.dtype for value in program.values if value.op == "product"))
+def _generate_sweeps(module: ir.Module, target: Target, layout: Layout, sweeps: list[Sweep]) -> Code:
+    """A task that takes its share of a chunk's slots. Its arguments are the number of shares and the chunk."""
+    with Code(module, target, module.get_unique_name("sweeps"), 3) as code:
+        arguments, share, thread = code.args
+        shares, chunk = code.load(arguments), Chunk(*code.words(arguments, len(Chunk._fields), 1))
+        Step(code, layout, chunk, thread).sweeps(
+            sweeps, chunk.count * share // shares, chunk.count * (share + 1) // shares
+        )
+    return code
+
+
+def _emit_step(code: Code, layout: Layout, chunk: Chunk, backwards: Val) -> None:
+    step = Step(code, layout, chunk, chunk.owner)
+    for are_sweeps, group in groupby(layout.fusion.passes, lambda each: isinstance(each, Sweep)):
+        passes: list[Any] = list(group)
+        if not are_sweeps:
+            for number in passes:
+                step.product(number, backwards)
+            continue
+        task, call = _generate_sweeps(code.function.module, code.target, layout, passes), step.call
+        work = sum(
+            _SWEEP_WORK * s.width * (len(s.values) + 1) * (1 if s.rows == ONE_ROW else call.longest) for s in passes
+        )
+        shares = call.threads.at_most(chunk.count).at_most(chunk.count * work // matmul.WORK_PER_THREAD).at_least(1)
+        arguments = code.record(shares, *chunk)
+        with code.when(shares > 1):
+            code.call(call.run, call.pool, code.address_of(task), arguments, shares)
+        with code.when(shares.equals(1)):
+            code.call(task, arguments, 0, chunk.owner)
 
 
 def _generate(module: ir.Module, target: Target, program: Program) -> None:
     """Task t runs the sequences `order[bounds[t]:bounds[t + 1]]`, and keeps its list of running ones there."""
-    ragged, dtypes = [i for i, buffer in enumerate(program.buffers) if buffer.ragged], _product_dtypes(program)
+    layout = Layout(program)
     with Code(module, target, "loop", 3) as code:
         arguments, task, thread = code.args
-        words = iter(code.words(arguments, 7 + len(dtypes) + len(program.buffers) + len(ragged)))
-        order, bounds, offsets, reverse, scratch, scratch_bytes, longest = (next(words) for _ in range(7))
-        products = {dtype: next(words) for dtype in dtypes}
-        buffers = [next(words) for _ in program.buffers]
-        extents = {buffer: next(words) for buffer in ragged}
-        body = Step(code, program, buffers, extents, products, scratch + thread * scratch_bytes, longest)
+        call = Call(code, layout, arguments)
+        group, window = call.order + code.load(call.bounds, task) * 8, call.scratch + thread * call.scratch_bytes
+        running = code.variable(code.load(call.bounds, task + 1) - code.load(call.bounds, task))
+        step, listed, used, windows = (code.variable(0) for _ in range(4))
+        rows = code.stack(WINDOW)
 
-        group = order + code.load(bounds, task) * 8
-        running, step = code.variable(code.load(bounds, task + 1) - code.load(bounds, task)), code.variable(0)
-        rows = code.stack(CHUNK)
+        def list_rows(sequences: Val, size: Val, alone: Val) -> None:
+            """This step's rows; and while they fit, later steps' too, if the chunk is the only one."""
+            when, more = code.variable(step.get()), code.variable(1)
+            listed.set(0)
+            with code.loop(lambda: more.get() > 0):
+                before = listed.get()
+                with code.range(0, size) as slot:
+                    start, stop = code.words(call.offsets + code.load(sequences, slot) * 8, 2)
+                    with code.when(when.get() < stop - start):
+                        code.store(
+                            (call.reverse > 0).choose(stop - 1 - when.get(), start + when.get()), rows, listed.get()
+                        )
+                        listed.set(listed.get() + 1)
+                when.set(when.get() + 1)
+                added = listed.get() - before
+                more.set((alone & (listed.get() + added <= WINDOW)).choose(added, 0) if layout.projections else 0)
+
         with code.loop(lambda: running.get() > 0):
             count, chunks = running.get(), (running.get() + (CHUNK - 1)) // CHUNK
-            with code.range(0, chunks) as chunk:
-                first = count * chunk // chunks
-                size, sequences = count * (chunk + 1) // chunks - first, group + first * 8
-                with code.range(0, size) as slot:
-                    start, stop = code.words(offsets + code.load(sequences, slot) * 8, 2)
-                    code.store((reverse > 0).choose(stop - 1 - step.get(), start + step.get()), rows, slot)
-                body.emit(size, sequences, rows, step.get() & 1)
+            with code.range(0, chunks) as index:
+                first = count * index // chunks
+                size, sequences = count * (index + 1) // chunks - first, group + first * 8
+                with code.when(used.get().equals(listed.get())):
+                    list_rows(sequences, size, chunks.equals(1))
+                    ahead = Chunk(arguments, listed.get(), sequences, rows, window, thread)
+                    Step(code, layout, ahead, thread).project(windows.get() & 1)
+                    windows.set(windows.get() + 1)
+                    used.set(0)
+                at = used.get()
+                chunk = Chunk(arguments, size, sequences, rows + at * 8, window + at * layout.window_row, thread)
+                _emit_step(code, layout, chunk, step.get() & 1)
+                used.set(at + size)
 
             step.set(step.get() + 1)
             running.set(0)
             with code.range(0, count) as slot:
                 sequence = code.load(group, slot)
-                start, stop = code.words(offsets + sequence * 8, 2)
+                start, stop = code.words(call.offsets + sequence * 8, 2)
                 continues = stop - start > step.get()
                 if program.stop is not None:
-                    continues &= code.load(buffers[program.stop], sequence, BYTE).equals(0)
+                    continues &= code.load(call.buffers[program.stop], sequence, BYTE).equals(0)
                 with code.when(continues):
                     code.store(sequence, group, running.get())
                     running.set(running.get() + 1)
 
 
 def group_bounds(lengths: np.ndarray, path: str, helpers: int) -> np.ndarray:
-    """Cut non-empty sequences, longest first, into groups of neighbours with about equal numbers of rows.
+    """Cut non-empty sequences, longest first, into groups of neighbours with about equal work.
 
     Neighbours end together, which keeps tiles full and the number of passes over the weights low.
     """
@@ -82,25 +136,36 @@ def group_bounds(lengths: np.ndarray, path: str, helpers: int) -> np.ndarray:
 
 class CpuLoop:
     def __init__(self, program: Program) -> None:
-        self._task = Library(("loop",), _generate, program).task("loop")
-        self._scratch = Scratch(Fusion(program))
-        self._products = [matmul.kernels(dtype).product.address for dtype in _product_dtypes(program)]
+        self._task, self._layout = Library(("loop",), _generate, program).task("loop"), Layout(program)
+        self._products = [matmul.kernels(dtype).rows_product.address for dtype in self._layout.product_dtypes]
+        values = self._layout.fusion.values
+        self._weight_bytes = sum(
+            v.width * values[v.args[0]].width * v.dtype.itemsize for v in values if v.op == "product"
+        )
         self._work_per_row = sum(
-            value.width * (program.values[value.args[0]].width if value.op == "product" else 8)
+            value.width * (program.values[value.args[0]].width if value.op == "product" else _SWEEP_WORK)
             for value in program.values
         )
 
     def __call__(
-        self, steps: Segments, buffers: Sequence[Any], extents: Sequence[Segments], reverse: bool, path: str
+        self,
+        steps: Segments,
+        buffers: Sequence[Any],
+        extents: Sequence[Segments],
+        reverse: bool,
+        path: str,
+        fast: bool = False,
     ) -> None:
-        if steps.total == 0:
-            return
         pool, order = threads.pool(), steps.order[: np.count_nonzero(steps.lengths)].copy()
         helpers = threads.share(steps.total * self._work_per_row, matmul.WORK_PER_THREAD)
-        bounds = group_bounds(steps.lengths[order], path, helpers)
+        few = len(order) < helpers or (self._weight_bytes > _CACHED_WEIGHTS and len(order) <= helpers * CHUNK)
+        if helpers > 1 and few and (path != "sequence" or len(order) == 1):
+            team, bounds = (helpers, *pool.team()), np.array([0, len(order)], np.int64)
+        else:
+            team, bounds = (1, 0, 0), group_bounds(steps.lengths[order], path, helpers)
         longest = max([extent.longest for extent in extents], default=0)
-        scratch = memory.empty((pool.size, self._scratch.bytes(longest, min(CHUNK, len(order)))), BYTE)
-        arguments = [address(order), address(bounds), address(steps.offsets), reverse]
+        scratch = memory.empty((pool.size, self._layout.bytes(longest, min(CHUNK, len(order)))), BYTE)
+        arguments = [*team, address(order), address(bounds), address(steps.offsets), reverse]
         arguments += [address(scratch), scratch.shape[1], longest, *self._products]
         arguments += [address(each.panels if type(each) is matmul.PackedMatrix else each) for each in buffers]
         arguments += [address(extent.offsets) for extent in extents]

@@ -15,6 +15,7 @@ from .memory import address
 from .tiles import generate_product
 
 WORK_PER_THREAD = 1 << 18  # multiply-adds, some 6 microseconds; less is not worth handing over
+_STREAMING_ROWS = 8  # reading weights from L2 takes as long as multiplying this many rows by them
 _ROW_BLOCK = 48  # rows that reuse a panel while it is in L1
 _OUTER_DEPTH, _OUTER_ROWS, _OUTER_COLUMNS = 128, 192, 256  # the blocks of x.T @ y; all three fit in 512 KB of L2
 
@@ -25,7 +26,7 @@ class PackedMatrix(NamedTuple):
 
 
 class _Kernels(NamedTuple):
-    product: Native
+    rows_product: Native
     pack: Native
     matmul: Native
     outer: Native
@@ -59,6 +60,23 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
     product, pack_block = generate_product(module, target, dtype), _generate_packing(module, target, dtype)
     panel, size = target.panel(dtype), dtype.itemsize
 
+    with Code(module, target, "columns_of_product", 3) as part:
+        parts, rows, lefts, addends, outs, packed, depth, width, backwards = part.words(part.args[0], 9)
+        first, columns = _part(width, part.args[1], parts, panel)
+        part.call(product, rows, lefts, addends, outs, 1, packed, depth, first, first + columns, backwards)
+
+    # A loop's product. `team` points at (threads, run, state): with several, each takes some of the columns.
+    with Code(module, target, "rows_product", 9) as code:
+        team, rows, _, _, _, _, depth, width, _ = code.args
+        threads, run, state = code.words(team, 3)
+        worthwhile = rows.at_least(_STREAMING_ROWS) * depth * width // WORK_PER_THREAD
+        parts = threads.at_most(worthwhile).at_most(width // panel).at_least(1)
+        arguments = code.record(parts, *code.args[1:])
+        with code.when(parts > 1):
+            code.call(run, state, code.address_of(part), arguments, parts)
+        with code.when(parts.equals(1)):
+            code.call(part, arguments, 0, 0)
+
     with Code(module, target, "pack", 3) as code:
         tasks, source, by_row, by_column, depth, width, out = code.words(code.args[0], 7)
         first, columns = _part(width, code.args[1], tasks, panel)
@@ -76,7 +94,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             code.store(addend + ((top + i) * addend_step + first) * size, addends, i)
             code.store(out + ((top + i) * width + first) * size, outs, i)
         addends = addend.differs(0).choose(addends, 0)
-        code.call(product, height, lefts, addends, outs, 1, packed + first * depth * size, depth, columns, 0)
+        code.call(product, height, lefts, addends, outs, 1, packed + first * depth * size, depth, 0, columns, 0)
 
     with Code(module, target, "outer", 3) as code:
         row_parts, column_parts, x, y, out, scratch, depth, rows, width = code.words(code.args[0], 9)
@@ -92,13 +110,13 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             with code.range(0, height) as i:
                 code.store(packed_x + (i // panel * panel * block + i % panel) * size, lefts, i)
                 code.store(out + ((top + i) * width + first) * size, outs, i)
-            code.call(product, height, lefts, (k > 0).choose(outs, 0), outs, panel, packed_y, block, columns, 0)
+            code.call(product, height, lefts, (k > 0).choose(outs, 0), outs, panel, packed_y, block, 0, columns, 0)
 
 
 @cache
 def kernels(dtype: np.dtype) -> _Kernels:
     library = Library(_Kernels._fields, _generate, dtype)
-    return _Kernels(library.function("product"), *map(library.task, _Kernels._fields[1:]))
+    return _Kernels(library.function("rows_product"), *map(library.task, _Kernels._fields[1:]))
 
 
 def pack(matrix: np.ndarray, transposed: bool) -> PackedMatrix:
@@ -124,7 +142,7 @@ def matmul(x: np.ndarray, weight: PackedMatrix, addend: np.ndarray | None, fast:
     out = memory.empty((rows, width), x.dtype)
     if out.size:
         row_parts = -(-rows // _ROW_BLOCK)
-        helpers = threads.share(max(rows, 4) * depth * width, WORK_PER_THREAD)
+        helpers = threads.share(max(rows, _STREAMING_ROWS) * depth * width, WORK_PER_THREAD)
         column_parts = _column_parts(len(weight.panels), 1, row_parts, helpers)
         start = (0, 0) if addend is None else (address(addend), width if addend.size == out.size else 0)
         arguments = [row_parts, column_parts, address(x), address(weight.panels), *start, address(out)]

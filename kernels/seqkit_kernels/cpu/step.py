@@ -1,80 +1,120 @@
-"""Generate one step of a recurrent loop for a chunk of sequences: its sweeps and its products."""
+"""Generate the parts of one step of a recurrent loop, for a chunk of sequences: its sweeps and its products."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from ..formula import COMBINE
 from ..fusion import Fusion, Place, Sweep
 from ..program import ONE_ROW, Program, Value
+from ..projections import split_projections
 from .codegen.code import SCALAR, Code, Lanes
 from .codegen.formulas import RowReduction, emit
 from .codegen.values import Val
 
 CHUNK = 48  # sequences that share a product; more would push their scratch out of L2
+WINDOW = 2 * CHUNK  # rows whose projections are computed together, ahead of their steps
 
 
-class Scratch:
-    """Where a thread keeps values between passes: one common block, then a block for each slot of a chunk.
+def _lines(width: int, dtype: np.dtype) -> int:
+    """The bytes of a row, in whole cache lines."""
+    return -(-width * dtype.itemsize // 64) * 64
+
+
+class Layout:
+    """A program's passes, and where a thread keeps values between them: a window of projected rows, one common
+    block, then a block for each slot of a chunk.
 
     A block holds its single rows first, then room for the longest run of each ragged value.
     """
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, whole: Program) -> None:
+        self.projections, self.program = split_projections(whole)
+        self.fusion, self.given = Fusion(self.program), len(whole.buffers)
+        self.ragged = [i for i, buffer in enumerate(whole.buffers) if buffer.ragged]
+        self.product_dtypes = list(dict.fromkeys(value.dtype for value in whole.values if value.op == "product"))
+
+        self.projected, self.window_row = {}, 0
+        for number, buffer in enumerate(self.program.buffers[self.given :], self.given):
+            self.projected[number] = self.window_row
+            self.window_row += _lines(buffer.width, buffer.dtype)
         self.sizes = [[0, 0], [0, 0]]  # bytes, by [one per slot?][for each ragged row?]
         self.offsets: dict[int, tuple[bool, int]] = {}
-        for number, per_slot in fusion.scratch().items():
-            value = fusion.values[number]
+        for number, per_slot in self.fusion.scratch().items():
+            value = self.fusion.values[number]
             self.offsets[number] = per_slot, self.sizes[per_slot][value.rows != ONE_ROW]
-            self.sizes[per_slot][value.rows != ONE_ROW] += -(-value.width * value.dtype.itemsize // 64) * 64
-        self.sizes[True][False] |= 64  # an odd number of cache lines spreads the slots over the cache's sets
+            self.sizes[per_slot][value.rows != ONE_ROW] += _lines(value.width, value.dtype)
+        self.sizes[True][False] |= 64  # an odd number of cache lines spreads the rows over the cache's sets
+        self.window_row |= 64
 
     def bytes(self, longest: int, slots: int) -> int:
         (common, common_ragged), (slot, slot_ragged) = self.sizes
-        return common + common_ragged * longest + slots * (slot + slot_ragged * longest)
+        return WINDOW * self.window_row + common + common_ragged * longest + slots * (slot + slot_ragged * longest)
+
+
+class Call:
+    """The words that Python passes, read in generated code. `team` is the address of the first three."""
+
+    def __init__(self, code: Code, layout: Layout, arguments: Val) -> None:
+        self.team, self.threads, self.run, self.pool = arguments, *code.words(arguments, 3)
+        words = iter(code.words(arguments, 7 + len(layout.product_dtypes) + layout.given + len(layout.ragged), 3))
+        self.order, self.bounds, self.offsets, self.reverse = (next(words) for _ in range(4))
+        self.scratch, self.scratch_bytes, self.longest = (next(words) for _ in range(3))
+        self.products = {dtype: next(words) for dtype in layout.product_dtypes}
+        self.buffers = [next(words) for _ in range(layout.given)]
+        self.extents = {buffer: next(words) for buffer in layout.ragged}
+
+
+class Chunk(NamedTuple):
+    """`count` slots at one step. `sequences` and `rows` are int64 arrays that say what each slot holds."""
+
+    arguments: Val
+    count: Val
+    sequences: Val
+    rows: Val
+    window: Val  # the projections of slot 0, and then of the others
+    owner: Val  # the thread whose scratch holds the slots' blocks
 
 
 class Step:
     """Emits code into `code`. The current slot and ragged row are held here while a loop's body is written."""
 
-    def __init__(
-        self,
-        code: Code,
-        program: Program,
-        buffers: list[Val],
-        extents: dict[int, Val],
-        products: dict[np.dtype, Val],
-        scratch: Val,
-        longest: Val,
-    ) -> None:
-        self.code, self.program, self.fusion = code, program, Fusion(program)
-        self.buffers, self.extents, self.products = buffers, extents, products
-        self.scratch, self.longest, self.layout = scratch, longest, Scratch(self.fusion)
-        self.values = self.fusion.values
+    def __init__(self, code: Code, layout: Layout, chunk: Chunk, thread: Val) -> None:
+        self.code, self.layout, self.chunk, self.call = code, layout, chunk, Call(code, layout, chunk.arguments)
+        self.program, self.fusion, self.values = layout.program, layout.fusion, layout.fusion.values
+        self.buffers, self.longest = self.call.buffers, self.call.longest
+        blocks = self.call.scratch + WINDOW * layout.window_row
+        self.scratch = [blocks + self.call.scratch_bytes * each for each in (thread, chunk.owner)]  # by [per slot?]
 
-    def emit(self, count: Val, sequences: Val, rows: Val, backwards: Val) -> None:
-        """One step for `count` slots; `sequences` and `rows` are int64 arrays that say what each slot holds."""
-        self.count, self.sequences, self.rows = count, sequences, rows
-        for is_sweep, passes in groupby(self.fusion.passes, lambda each: isinstance(each, Sweep)):
-            if is_sweep:
-                with self._slots():
-                    for sweep in passes:
-                        assert isinstance(sweep, Sweep)
-                        self._sweep(sweep)
-            else:
-                for number in passes:
-                    assert isinstance(number, int)
-                    self._product(number, backwards)
+    def sweeps(self, sweeps: Iterable[Sweep], first: Val, stop: Val) -> None:
+        with self._slots(first, stop):
+            for sweep in sweeps:
+                self._sweep(sweep)
+
+    def project(self, backwards: Val) -> None:
+        """Fill the window. Here the chunk's slots are its rows, of any number of steps."""
+        code, buffers = self.code, self.program.buffers
+        for x, weight, addend, out in self.layout.projections:
+            operands = {buffer: code.stack(WINDOW) for buffer in (x, addend, out) if buffer is not None}
+            with code.range(0, self.chunk.count) as self.slot:
+                self.index = {"step": code.load(self.chunk.rows, self.slot)}
+                for buffer, addresses in operands.items():
+                    code.store(self._address(Place(False, buffer)), addresses, self.slot)
+            tables = operands[x], 0 if addend is None else operands[addend], operands[out]
+            shape = self.buffers[weight], buffers[x].width, buffers[out].width
+            code.call(
+                self.call.products[buffers[out].dtype], self.call.team, self.chunk.count, *tables, *shape, backwards
+            )
 
     @contextmanager
-    def _slots(self) -> Iterator[None]:
-        code = self.code
-        with code.range(0, self.count) as self.slot:
-            self.index = {"step": code.load(self.rows, self.slot), "sequence": code.load(self.sequences, self.slot)}
+    def _slots(self, first: Val | int, stop: Val) -> Iterator[None]:
+        code, chunk = self.code, self.chunk
+        with code.range(first, stop) as self.slot:
+            self.index = {"step": code.load(chunk.rows, self.slot), "sequence": code.load(chunk.sequences, self.slot)}
             self.runs = {}
-            for buffer, offsets in self.extents.items():
+            for buffer, offsets in self.call.extents.items():
                 index = self.index[self.program.buffers[buffer].per]
                 start = code.load(offsets, index)
                 self.runs[buffer] = start, code.load(offsets, index + 1) - start
@@ -93,7 +133,7 @@ class Step:
         if place.scratch:
             value, (per_slot, offset) = self.values[place.owner], self.layout.offsets[place.owner]
             (common, common_ragged), (slot, slot_ragged) = self.layout.sizes
-            address = self.scratch + place.column * value.dtype.itemsize
+            address = self.scratch[per_slot] + place.column * value.dtype.itemsize
             if per_slot:
                 address += common + self.longest * common_ragged + self.slot * (slot + self.longest * slot_ragged)
             if value.rows == ONE_ROW:
@@ -101,10 +141,13 @@ class Step:
             row = self.position * (value.width * value.dtype.itemsize)
             return address + self.layout.sizes[per_slot][False] + self.longest * offset + row
         buffer = self.program.buffers[place.owner]
+        if place.owner in self.layout.projected:
+            offset = self.layout.projected[place.owner] + place.column * buffer.dtype.itemsize
+            return self.chunk.window + self.slot * self.layout.window_row + offset
         index = self.runs[place.owner][0] + self.position if buffer.ragged else self.index.get(buffer.per, 0)
         return self.buffers[place.owner] + (index * buffer.width + place.column) * buffer.dtype.itemsize
 
-    def _product(self, number: int, backwards: Val) -> None:
+    def product(self, number: int, backwards: Val) -> None:
         """Collects the addresses of rows, from any number of sequences, and multiplies a chunk at a time."""
         code, value = self.code, self.values[number]
         operands = {arg: code.stack(CHUNK) for arg in (number, *value.args)}
@@ -114,12 +157,11 @@ class Step:
 
         def flush(least: int) -> None:
             with code.when(waiting.get() >= least):
-                code.call(
-                    self.products[value.dtype], waiting.get(), lefts, addends, operands[number], 1, *shape, backwards
-                )
+                tables = lefts, addends, operands[number]
+                code.call(self.call.products[value.dtype], self.call.team, waiting.get(), *tables, *shape, backwards)
                 waiting.set(0)
 
-        with self._slots(), self._rows(value.rows):
+        with self._slots(0, self.chunk.count), self._rows(value.rows):
             for arg, addresses in operands.items():
                 code.store(self._address(self.fusion.place(arg)), addresses, waiting.get())
             waiting.set(waiting.get() + 1)

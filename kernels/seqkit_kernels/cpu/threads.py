@@ -9,6 +9,8 @@ import ctypes
 import os
 import struct
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -43,6 +45,23 @@ def _pause(code: Code, spins: Val) -> None:
             intrinsic(code.builder, "sched_yield", ir.IntType(32))
 
 
+@contextmanager
+def _flushing_subnormals(code: Code) -> Iterator[None]:
+    """On x86 an operation on a subnormal float is some hundred times slower, and fading gradients, softmax tails and
+    Adam's moments make plenty. So results that small become 0, as on a GPU."""
+
+    def control(instruction: str, word: Val) -> None:
+        if code.target.is_x86:
+            intrinsic(code.builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), code.pointer(word))
+
+    before, during = code.stack(1), code.stack(1)
+    control("stmxcsr", before)
+    code.store(code.load(before, 0, np.dtype(np.int32)) | 0x8000, during)
+    control("ldmxcsr", during)
+    yield
+    control("ldmxcsr", before)
+
+
 def _generate(module: ir.Module, target: Target) -> None:
     with Code(module, target, "work", 2) as work:
         state, thread = work.args
@@ -58,7 +77,7 @@ def _generate(module: ir.Module, target: Target) -> None:
         with wake.range(1, threads) as thread, wake.when(_atomic(wake, "xchg", state, _WORKERS + 2 * thread, 0) > 0):
             wake.call(wake.load(state, _RELEASE), wake.load(state, _WORKERS + 2 * thread + 1))
 
-    with Code(module, target, "serve", 2) as code:
+    with Code(module, target, "serve", 2) as code, _flushing_subnormals(code):
         (state, thread), spins = code.args, code.variable(0)
         with code.loop(lambda: _atomic_load(code, state, _CLOSED).equals(0)):
             _pause(code, spins.get())
@@ -76,9 +95,12 @@ def _generate(module: ir.Module, target: Target) -> None:
         _atomic(code, "xchg", code.args[0], _CLOSED, 1)
         code.call(wake, code.args[0], code.load(code.args[0], _THREADS))
 
-    with Code(module, target, "run", 4) as code:
+    with Code(module, target, "run", 4) as code, _flushing_subnormals(code):
         state, task, arguments, count = code.args
-        busy = _atomic(code, "xchg", state, _BUSY, 1) > 0
+        alone = code.variable(1)
+        with code.when(count > 1):
+            alone.set(_atomic(code, "xchg", state, _BUSY, 1))
+        busy = alone.get() > 0
         with code.when(busy), code.range(0, count) as index:
             code.call(task, arguments, index, 0)
         with code.when(~busy):
@@ -99,49 +121,56 @@ def _library() -> Library:
     return Library(("serve", "close", "run"), _generate)
 
 
+@cache
+def _runner() -> Native:
+    word = ctypes.c_int64
+    return _library().function("run", word, word, ctypes.c_char_p, word)
+
+
 class Pool:
     """`size` threads, the caller included. The others start with the first job that has work for them."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._state = np.zeros(_WORKERS + 2 * size, np.int64)
+        self._address = address(self._state)
         self._workers: list[threading.Thread] = []
         self._starting = threading.Lock()
-        self._run: Native | None = None
 
     def run(self, task: Native, arguments: list[int], count: int) -> None:
         """Call `task(arguments, index, thread)` for each index below `count`; `thread` is below `size`."""
-        packed = struct.pack(f"{len(arguments)}q", *arguments)
-        if count == 1:
-            task.call(packed, 0, 0)
-        else:
-            (self._run or self._start()).call(address(self._state), task.address, packed, count)
+        if count > 1 and len(self._workers) < self.size - 1:
+            self._start()
+        _runner().call(self._address, task.address, struct.pack(f"{len(arguments)}q", *arguments), count)
 
-    def _start(self) -> Native:
+    def team(self) -> tuple[int, int]:
+        """`(run, state)`, by which a lone task hands out jobs of its own: `run(state, task, arguments, count)`."""
+        if len(self._workers) < self.size - 1:
+            self._start()
+        return _runner().address, self._address
+
+    def _start(self) -> None:
         with self._starting:
-            if self._run is None:
-                # CPython's own locks exist on every platform, and need no GIL.
-                python, word = ctypes.pythonapi, ctypes.c_int64
-                allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", python))
-                self._state[_THREADS] = self.size
-                self._state[_ACQUIRE] = ctypes.cast(python.PyThread_acquire_lock, ctypes.c_void_p).value or 0
-                self._state[_RELEASE] = ctypes.cast(python.PyThread_release_lock, ctypes.c_void_p).value or 0
-                serve = _library().function("serve", word, word)
-                for thread in range(1, self.size):
-                    self._state[_WORKERS + 2 * thread + 1] = lock = allocate()
-                    python.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
-                    worker = threading.Thread(target=self._serve, args=(serve, thread), name="seqkit", daemon=True)
-                    worker.start()
-                    self._workers.append(worker)
-                self._run = _library().function("run", word, word, ctypes.c_char_p, word)
-            return self._run
+            # CPython's own locks exist on every platform, and need no GIL.
+            python, word = ctypes.pythonapi, ctypes.c_int64
+            allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", python))
+            self._state[_THREADS] = self.size
+            self._state[_ACQUIRE] = ctypes.cast(python.PyThread_acquire_lock, ctypes.c_void_p).value or 0
+            self._state[_RELEASE] = ctypes.cast(python.PyThread_release_lock, ctypes.c_void_p).value or 0
+            serve = _library().function("serve", word, word)
+            for thread in range(len(self._workers) + 1, self.size):
+                self._state[_WORKERS + 2 * thread + 1] = lock = allocate()
+                python.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
+                worker = threading.Thread(target=self._serve, args=(serve, thread), name="seqkit", daemon=True)
+                worker.start()
+                self._workers.append(worker)
 
     def _serve(self, serve: Native, thread: int) -> None:
-        serve.call(address(self._state), thread)
+        serve.call(self._address, thread)
 
     def close(self) -> None:
         if self._workers:
-            _library().function("close", ctypes.c_int64).call(address(self._state))
+            _library().function("close", ctypes.c_int64).call(self._address)
         for worker in self._workers:
             worker.join()
 

@@ -13,16 +13,18 @@ from .codegen.target import Target
 from .codegen.values import Val
 
 TILE_ROWS = 6
+_LINE = 64  # bytes
 _CHAINS = 8  # independent sums that keep two FMA units of latency 4 busy
 
 
 def generate_product(module: ir.Module, target: Target, dtype: np.dtype) -> Code:
-    """product(rows, lefts, addends, outs, left_step, packed, depth, width, backwards)
+    """product(rows, lefts, addends, outs, left_step, packed, depth, start, width, backwards)
 
-    For r < rows and n < width:  outs[r][n] = addends[r][n] + sum_k lefts[r][k * left_step] * packed[k, n]
+    For r < rows and start <= n < width:  outs[r][n] = addends[r][n] + sum_k lefts[r][k * left_step] * packed[k, n]
 
     lefts, addends, outs  arrays of row addresses, so rows may lie anywhere; `addends` may be 0 for none,
                           and a row's addend may be its output
+    start                 the first column of a panel
     backwards             visit the panels last to first; alternating starts on those still in cache
     """
     panel = target.panel(dtype)
@@ -31,24 +33,23 @@ def generate_product(module: ir.Module, target: Target, dtype: np.dtype) -> Code
     spans = {rows: span for rows in narrow if (span := -(-_CHAINS // (rows * vectors))) > 1}
     wide = {rows: _generate_tile(module, target, dtype, rows, span) for rows, span in spans.items()}
 
-    with Code(module, target, "product", 9) as code:
-        rows, lefts, addends, outs, left_step, packed, depth, width, backwards = code.args
-        panels = (width + (panel - 1)) // panel
+    with Code(module, target, "product", 10) as code:
+        rows, lefts, addends, outs, left_step, packed, depth, start, width, backwards = code.args
+        panels, panel_bytes = (width + (panel - 1)) // panel, depth * (panel * dtype.itemsize)
 
-        def run(tile: Code, row: Val, index: Val) -> None:
-            offset, weights = row * 8, packed + index * depth * (panel * dtype.itemsize)
-            tile_addends = addends.differs(0).choose(addends + offset, 0)
-            code.call(
-                tile, lefts + offset, tile_addends, outs + offset, left_step, weights, depth, index * panel, width
-            )
+        def run(tile: Code, row: Val, index: Val, upcoming: Val) -> None:
+            offset, weights = row * 8, packed + index * panel_bytes
+            addresses = lefts + offset, addends.differs(0).choose(addends + offset, 0), outs + offset
+            code.call(tile, *addresses, left_step, weights, depth, index * panel, width, weights + upcoming)
 
         # Too few rows to fill the FMA pipelines from one panel: take several at once.
-        done = code.variable(0)
+        done = code.variable(start // panel)
         for count, span in spans.items():
             with code.when(rows.equals(count)):
-                with code.range(0, groups := panels // span) as turn:
-                    run(wide[count], code.constant(0), (backwards > 0).choose(groups - 1 - turn, turn) * span)
-                done.set(groups * span)
+                with code.range(0, groups := (panels - done.get()) // span) as turn:
+                    index = done.get() + (backwards > 0).choose(groups - 1 - turn, turn) * span
+                    run(wide[count], code.constant(0), index, code.constant(0))
+                done.set(done.get() + groups * span)
 
         # Tiles of nearly equal height, since 4 + 4 rows run faster than 6 + 2.
         tiles = (rows + (TILE_ROWS - 1)) // TILE_ROWS
@@ -56,9 +57,13 @@ def generate_product(module: ir.Module, target: Target, dtype: np.dtype) -> Code
         with code.range(first := done.get(), panels) as turn, code.range(0, tiles) as tile:
             index = (backwards > 0).choose(panels - 1 - turn + first, turn)
             height = (tile < taller).choose(short + 1, short)
+            # Each tile brings a part of the next panel into L2, so that weights from further off arrive unnoticed.
+            part = tile * depth * _LINE
+            upcoming = (backwards > 0).choose(part - panel_bytes, part + panel_bytes)
+            upcoming = ((part < panel_bytes) & (turn + 1 < panels)).choose(upcoming, 0)
             for count, function in narrow.items():
                 with code.when(height.equals(count)):
-                    run(function, tile * short + tile.at_most(taller), index)
+                    run(function, tile * short + tile.at_most(taller), index, upcoming)
     return code
 
 
@@ -66,8 +71,8 @@ def _generate_tile(module: ir.Module, target: Target, dtype: np.dtype, rows: int
     """`rows` rows by `span` panels from column `first`, with every sum in a register throughout."""
     count, panel = target.lanes(dtype), target.panel(dtype)
     columns = range(0, span * panel, count)
-    with Code(module, target, f"tile_{rows}x{span}", 8) as code:
-        lefts, addends, outs, left_step, weights, depth, first, width = code.args
+    with Code(module, target, f"tile_{rows}x{span}", 9) as code:
+        lefts, addends, outs, left_step, weights, depth, first, width, upcoming = code.args
         sums = [[code.variable(code.constant(0, dtype, count)) for _ in columns] for _ in range(rows)]
         whole = first + span * panel <= width
 
@@ -88,6 +93,8 @@ def _generate_tile(module: ir.Module, target: Target, dtype: np.dtype, rows: int
         panels = [weights + depth * (i * panel * dtype.itemsize) for i in range(span)]
 
         def accumulate(k: Val) -> None:
+            if span == 1:
+                code.prefetch(upcoming, k * _LINE)
             right = [code.load(panels[c // panel], k * panel + c % panel, dtype, Lanes(count)) for c in columns]
             for source, row in zip(sources, sums, strict=True):
                 left = code.load(source, k * left_step, dtype).splat(count)

@@ -15,7 +15,7 @@ from ..._core.op import Saved
 from ..._core.tensor import LoDTensor
 from ..._primitives import dense
 from ..._primitives.indexing import ScatterAdd
-from ..._primitives.products import Outer
+from ..._primitives.products import MatMul, Outer
 from ..graph import Block, Node, Total, Values, evaluate, inputs_of, needed_for, unique
 from ..trace import Symbol, Trace, numbers
 
@@ -85,7 +85,7 @@ def differentiate(block: Block, wanted: Sequence[bool], backend: Backend) -> Bac
             gradient = trace.symbol(block.specs[number])
             totals[gradient._number] = total
         gradients.append(gradient._number if isinstance(gradient, Symbol) else None)
-    body, tail = _split_tail(trace, [*updates, *(t.value for t in totals.values()), *gradients], totals)
+    body, tail = _split_tail(trace, updates, gradients, totals)
 
     from_forward = {symbol._number: number for number, symbol in fed.items()}
     constants = {symbol._number: tensor for tensor, symbol in trace.captures.values()}
@@ -114,22 +114,29 @@ def differentiate(block: Block, wanted: Sequence[bool], backend: Backend) -> Bac
 
 
 def _split_tail(
-    trace: Trace, wanted: list[int | None], totals: dict[int, Total]
+    trace: Trace, updates: Sequence[int], gradients: list[int | None], totals: dict[int, Total]
 ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-    """The nodes that stay in the loop, and those from the first sum across sequences on.
+    """The nodes that stay in the loop; and those from the first sum across sequences on, or from a product that
+    nothing in the loop needs, such as the one for a step input's gradient.
 
     A sum of rows is begun in the loop, in a new entry of `totals`, so that its terms are never stored.
     """
+    carried = [*updates, *(total.value for total in totals.values())]
+    nodes = needed_for(trace.nodes, carried + [number for number in gradients if number is not None])
+    terms = [node.inputs[0] for node in nodes if isinstance(node.op, dense.SumRows)]
+    ragged = [number for node in nodes for number in node.outputs if trace.specs[number].lod]
+    needed = set(needed_for(nodes, carried + terms + ragged))
     body: list[Node] = []
     tail: list[Node] = []
-    summed: set[int] = set()
-    for node in needed_for(trace.nodes, [number for number in wanted if number is not None]):
+    late: set[int] = set()
+    for node in nodes:
+        sunk = isinstance(node.op, MatMul) and node not in needed
         if isinstance(node.op, dense.SumRows):
             total = trace.symbol(trace.specs[node.inputs[0]]._replace(lod=None))._number
             totals[total] = Total(node.inputs[0], None)
             node = node._replace(inputs=(total,))
-        if isinstance(node.op, dense.SumRows | Outer | ScatterAdd) or not summed.isdisjoint(node.inputs):
-            summed.update(node.outputs)
+        if sunk or isinstance(node.op, dense.SumRows | Outer | ScatterAdd) or not late.isdisjoint(node.inputs):
+            late.update(node.outputs)
             tail.append(node)
         else:
             body.append(node)

@@ -27,10 +27,11 @@ def explain(planned: Planned, path: str) -> str:
         return _section('Left op by op, because path="reference"', planned.block, planned.block.nodes)
     plan = planned.plan
     fused, stepwise = ((), plan.loop.nodes) if plan.obstacles else (plan.loop.nodes, ())
+    hoisted = [node for node in plan.block.nodes if node in plan.per_step or node in plan.projections]
     lines = [
         _section("Hoisted, once per sequence (no step changes them)", plan.block, plan.per_sequence),
-        _section("Hoisted, for all steps at once (no memory feeds them)", plan.block, plan.per_step),
-        _section("Fused in the compiled loop", plan.block, fused),
+        _section("Hoisted, for many steps at once (no memory feeds them)", plan.block, hoisted),
+        _section("Fused in the compiled loop", plan.block, [node for node in fused if node not in hoisted]),
         _section("Sunk after the loop (they feed no memory)", plan.block, plan.after),
         _section("Left op by op", plan.block, stepwise),
     ]

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..._primitives.dense import Broadcast, Detach, Map, Reshape
 from ..._primitives.layout import Concat, Split
+from ..._primitives.products import MatMul
 from ..graph import Block, Node, inputs_of, unique
 from .fusable import obstacle
 from .phases import Phase, phases, pinned
@@ -18,10 +19,19 @@ class Plan:
     per_sequence: list[Node]  # run first, on the static inputs and captures as they are
     per_step: list[Node]  # then on all steps of all sequences at once
     loop: Block
+    projections: list[Node]  # nodes of `loop` that the back end hoists itself
     after: list[Node]  # again on all steps at once
     static: frozenset[int]  # values with an item per sequence, which `per_step` and `after` must repeat
     obstacles: list[tuple[Node, str]]  # what keeps the loop from being fused
     kernels: dict[Any, Any] = field(default_factory=dict)  # by device and the gradients wanted
+
+
+def _is_projection(block: Block, node: Node, phase: dict[int, Phase]) -> bool:
+    """Whether `node` is a product of step rows that a back end can compute ahead of its loop. Handed over with the
+    loop, its result need not be stored for all steps at once."""
+    if not isinstance(node.op, MatMul) or block.specs[node.inputs[0]].lod:
+        return False
+    return phase[node.inputs[0]] == Phase.STEP and all(phase[number] != Phase.STATIC for number in node.inputs)
 
 
 def partition(block: Block) -> Plan:
@@ -39,16 +49,20 @@ def partition(block: Block) -> Plan:
     obstacles = [(node, reason) for node in looped if (reason := obstacle(block, node))]
 
     per_step: list[Node] = []
+    projections: list[Node] = []
     outside = {*block.outputs, *inputs_of(after)}
     for node in reversed(block.nodes):
         if phase[node.outputs[0]] == Phase.STEP:
-            cheap = isinstance(node.op, _CHEAPER_FUSED) and not obstacles and not obstacle(block, node)
-            if cheap and outside.isdisjoint(node.outputs):
-                phase.update(dict.fromkeys(node.outputs, Phase.LOOP))
-                looped.insert(0, node)
-            else:
+            free = not obstacles and not obstacle(block, node) and outside.isdisjoint(node.outputs)
+            feeds = [each.inputs.index(n) for each in projections for n in node.outputs if n in each.inputs]
+            if free and 0 not in feeds and _is_projection(block, node, phase):
+                projections.insert(0, node)
+            elif not (free and not feeds and isinstance(node.op, _CHEAPER_FUSED)):
                 outside.update(node.inputs)
                 per_step.insert(0, node)
+                continue
+            phase.update(dict.fromkeys(node.outputs, Phase.LOOP))
+            looped.insert(0, node)
 
     read = unique([*inputs_of(looped), *block.updates, *block.stop])
     made = {*block.memories, *(number for node in looped for number in node.outputs)}
@@ -60,4 +74,4 @@ def partition(block: Block) -> Plan:
     loop = Block(block.specs, tuple(looped), steps, statics, block.memories, shared, block.updates, outputs, block.stop)
     per_sequence = [node for node in block.nodes if phase[node.outputs[0]] <= Phase.STATIC]
     static = frozenset(number for number, each in phase.items() if each == Phase.STATIC)
-    return Plan(block, per_sequence, per_step, loop, after, static, obstacles)
+    return Plan(block, per_sequence, per_step, loop, projections, after, static, obstacles)

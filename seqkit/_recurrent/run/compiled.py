@@ -10,6 +10,7 @@ from seqkit_kernels.segments import Segments
 
 from ..._core import lod
 from ..._core.lod import LoD
+from ..._core.mode import mode
 from ..._core.tensor import LoDTensor
 from ..._primitives.indexing import CheckIds
 from ..graph import Block
@@ -67,7 +68,14 @@ class CompiledLoop:
                 reports.append((extra, buffers[-1]))
             else:
                 buffers.append(inputs[extra[0]]._packed(extra[1]))
-        self._loop(steps, buffers, [tensors[i]._lod.levels[0] for i in self._ragged], schedule.reverse, schedule.path)
+        self._loop(
+            steps,
+            buffers,
+            [tensors[i]._lod.levels[0] for i in self._ragged],
+            schedule.reverse,
+            schedule.path,
+            mode.fast,
+        )
         for check, report in reports:
             failed, index = kernels.to_host(report)
             if failed:

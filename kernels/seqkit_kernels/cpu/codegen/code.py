@@ -139,9 +139,20 @@ class Code:
     def words(self, address: Val, count: int, first: int = 0) -> list[Val]:
         return [self.load(address, first + i) for i in range(count)]
 
+    def record(self, *words: Operand) -> Val:
+        """The address of these int64s, on the stack."""
+        address = self.stack(len(words))
+        for index, word in enumerate(words):
+            self.store(self.constant(word), address, index)
+        return address
+
+    def address_of(self, function: Code) -> Val:
+        return Val(self.builder, self.builder.ptrtoint(function.function, I64), INT64)
+
     def prefetch(self, address: Val, offset: Operand = 0) -> None:
+        """Into L2."""
         pointer = self.pointer(address, offset, BYTE)
-        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
     def call(self, callee: Code | Val, *args: Operand) -> None:
         """Call a function of this module, or the one at an address."""
