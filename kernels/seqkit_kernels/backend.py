@@ -30,7 +30,7 @@ class Loop(Protocol):
         path: str,
         fast: bool = False,
     ) -> None:
-        """Run the program once for each row of `steps`, of which there are some: each sequence's rows in order or in reverse.
+        """Run the program once for each row of `steps`, which has some: each sequence's in order or in reverse.
 
         buffers  one per `program.buffers`; the program's stores write into them
         extents  for each ragged buffer in turn, how its rows divide among steps or sequences
@@ -48,6 +48,9 @@ class Backend(Protocol):
 
     name: str
 
+    def __hash__(self) -> int:
+        """By identity: caches are keyed by back end."""
+
     def from_host(self, array: np.ndarray) -> Array:
         """The array on this device, without a copy if it can be used where it is."""
 
@@ -62,6 +65,9 @@ class Backend(Protocol):
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         """An uninitialised array."""
+
+    def zeros(self, shape: Shape, dtype: np.dtype) -> Array:
+        """An array of zeros."""
 
     def broadcast(self, x: Array, shape: Shape) -> Array:
         """A copy of `x`, stretched to `shape`."""

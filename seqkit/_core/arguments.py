@@ -7,7 +7,7 @@ from typing import Any
 
 
 def whole_number(who: str, name: str, value: Any, least: float = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{who}: {name} must be an integer, not {value!r}.")
     if int(value) < least:
         raise ValueError(f"{who}: {name} must be at least {least}, not {value}.")

@@ -17,6 +17,8 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 def as_array(data: Any) -> np.ndarray:
     """Arrays keep their dtype; Python floats become float32."""
+    if type(data) is np.ndarray and data.dtype is FLOAT32:
+        return data
     try:
         array = np.asarray(data)
     except ValueError as error:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from seqkit_kernels.segments import Segments
+
+_SHORT = 512
 
 
 class LoD:
@@ -68,10 +71,19 @@ def difference(a: Sequence[Segments], b: Sequence[Segments]) -> str | None:
     return None
 
 
+@cache
+def _one_sequence(length: int) -> LoD:
+    """Shared, with all that is derived from it: checking and ranking would cost as much as running a small RNN."""
+    return LoD((Segments(np.array([length], np.int64)),))
+
+
 def from_lengths(lengths: Any, shape: tuple[int, ...]) -> LoD | None:
     """Check a user's lengths against the shape of the data that they describe."""
     if lengths is None:
         return None
+    match lengths:
+        case [[int() as length]] | [int() as length] if type(length) is int and shape[:1] == (length,) <= (_SHORT,):
+            return _one_sequence(length)
     vectors = integer_levels("lengths", lengths)
     if vectors and not shape:
         raise ValueError("LoDTensor: 0-d data has no rows for lengths to divide; give it a row axis.")
@@ -105,7 +117,7 @@ def integer_levels(what: str, levels: Any) -> list[np.ndarray]:
     if not hasattr(levels, "__len__") or isinstance(levels, str | bytes | dict | set):
         raise TypeError(f"LoDTensor: {what} must be a list of integers or a list of such lists, not {levels!r}.")
     flat = not hasattr(levels[0], "__len__") if len(levels) else isinstance(levels, np.ndarray)
-    if flat and isinstance(levels, list | tuple) and any(isinstance(entry, list | tuple) for entry in levels):
+    if flat and isinstance(levels, list | tuple) and not {list, tuple}.isdisjoint(map(type, levels)):
         raise ValueError(f"LoDTensor: {what} must be all integers, or else one list for each level, not {levels}.")
     vectors = []
     for number, level in enumerate([levels] if flat else levels):

@@ -2,8 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ContextDecorator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -25,22 +24,31 @@ class _Mode(threading.local):
 mode = _Mode()
 
 
-@contextmanager
-def using(**settings: Any) -> Iterator[None]:
-    previous = {name: getattr(mode, name) for name in settings}
-    vars(mode).update(settings)
-    try:
-        yield
-    finally:
-        vars(mode).update(previous)
+class using(ContextDecorator):
+    """Changes settings of `mode`. A class, because a generator's context manager takes four times as long."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def _recreate_cm(self) -> "using":  # a decorated function may be called from itself, or from two threads
+        return using(**self._settings)
+
+    def __enter__(self) -> None:
+        current = mode.__dict__
+        self._previous = current.copy()
+        current.update(self._settings)
+
+    def __exit__(self, *_: object) -> None:
+        mode.__dict__.clear()
+        mode.__dict__.update(self._previous)
 
 
-def no_grad() -> AbstractContextManager[None]:
+def no_grad() -> using:
     """Within `with sk.no_grad():`, or a function decorated `@sk.no_grad()`, nothing is kept for a backward pass."""
     return using(recording=False)
 
 
-def fast_math() -> AbstractContextManager[None]:
+def fast_math() -> using:
     """Within `with sk.fast_math():`, matrix products outside time loops may use cuBLAS and TF32 on a GPU.
 
     That is faster, but keeps 10 bits of each float32 factor, and a sequence's results may then depend on its batch.

@@ -41,6 +41,7 @@ class Op:
 
     structure_only: tuple[int, ...] = ()  # inputs that lend their rows and LoD, but whose values are not read
     differentiable = True
+    pure_inference = True  # whether `infer` gives the same for the same specs, so that a tracer may remember it
 
     @property
     def name(self) -> str:
@@ -65,20 +66,23 @@ class Op:
 
     def flows(self, active: Sequence[bool]) -> list[bool]:
         """Of the inputs that depend on something trainable, those to which this op can pass a gradient."""
+        if self.differentiable and not self.structure_only:
+            return list(active)
         return [self.differentiable and on and i not in self.structure_only for i, on in enumerate(active)]
 
     def run(self, *inputs: LoDTensor) -> Any:
         """Apply the op to real tensors. An op that is made of others overrides this instead of `forward`."""
+        out: Any
         out, kernels = self.infer(*inputs), common_backend(self, inputs)
         result = self.forward(kernels, out, *inputs)
-        if isinstance(out, Spec):
+        if single := type(out) is Spec:
             outputs = [LoDTensor._wrap(kernels, result, out.lod)]
         else:
             outputs = [LoDTensor._wrap(kernels, data, each.lod) for data, each in zip(result, out, strict=True)]
         if mode.recording and any(wanted := self.flows([x._edge is not None for x in inputs])):
             saved = Saved(self.keep(inputs, outputs), [x._shape for x in inputs], wanted)
             outputs = tape.record(self.name, partial(self.backward, saved), inputs, outputs)
-        return outputs[0] if isinstance(out, Spec) else outputs
+        return outputs[0] if single else outputs
 
 
 def common_backend(op: Op, inputs: Sequence[LoDTensor]) -> Backend:
@@ -94,11 +98,13 @@ def common_backend(op: Op, inputs: Sequence[LoDTensor]) -> Backend:
 
 def apply(op: Op, *inputs: LoDTensor) -> Any:
     """Run `op`, or add it to the block that its inputs belong to. Gives a tensor, or a list of them."""
+    if mode.float is FLOAT64:
+        inputs = tuple(map(widened, inputs))
     if mode.trace is not None and (trace := mode.trace.owner(inputs)) is not None:
-        return trace.record(op, [widened(x) for x in inputs] if mode.float is FLOAT64 else inputs)
+        return trace.record(op, inputs)
     if mode.device is not None:
         inputs = tuple(x._moved(mode.device) for x in inputs)
-    return op.run(*(map(widened, inputs) if mode.float is FLOAT64 else inputs))
+    return op.run(*inputs)
 
 
 _TO_FLOAT64 = Formula(lambda x: cast(x, FLOAT64))

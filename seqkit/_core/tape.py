@@ -8,6 +8,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from seqkit_kernels.formula import COMBINE
@@ -21,6 +22,7 @@ Rule = Callable[..., Sequence["LoDTensor | None"]]
 """From a cotangent for each output (None if nothing depends on it) to a gradient for each input."""
 
 _numbers = itertools.count(1)
+_EDGE, _LOD = attrgetter("_edge"), attrgetter("_lod")
 
 
 class Leaf:
@@ -34,10 +36,11 @@ class Leaf:
 class Record:
     """One application of an op."""
 
+    __slots__ = ("edges", "lods", "name", "number", "rule", "versions")
+
     def __init__(self, name: str, rule: Rule, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> None:
         self.name, self.rule, self.number = name, rule, next(_numbers)
-        self.edges = [x._edge for x in inputs]
-        self.lods = [y._lod for y in outputs]
+        self.edges, self.lods = list(map(_EDGE, inputs)), list(map(_LOD, outputs))
         self.versions = [(x, x._version) for x in inputs if x._version is not None]
 
 
@@ -47,7 +50,7 @@ Edge = tuple[Record | Leaf, int]
 def record(name: str, rule: Rule, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> list[LoDTensor]:
     """`outputs` as tensors that lead back to `inputs`. `rule` may keep the ones passed in, which do not."""
     entry = Record(name, rule, inputs, outputs)
-    return [y._alias(y._lod, (entry, i)) if y.dtype.kind == "f" else y for i, y in enumerate(outputs)]
+    return [y._alias(y._lod, (entry, i)) if y._dtype.kind == "f" else y for i, y in enumerate(outputs)]
 
 
 def _refuse_second_derivative(_: LoDTensor) -> Sequence[LoDTensor]:
@@ -65,17 +68,15 @@ def as_gradient(x: LoDTensor, lod: Any) -> LoDTensor:
     return x._alias(lod, (_FROM_GRADIENT, 0))
 
 
-def _add(a: LoDTensor | None, b: LoDTensor) -> LoDTensor:
-    if a is None:
-        return b
-    return a._wrap(a._backend, a._backend.map(COMBINE["sum"], (a._data, b._data), a.shape)[0], a._lod)
+def _add(a: LoDTensor, b: LoDTensor) -> LoDTensor:
+    return a._wrap(a._backend, a._backend.map(COMBINE["sum"], (a._data, b._data), a._shape)[0], a._lod)
 
 
 def backward(root: Edge, cotangent: LoDTensor) -> None:
     """No `.grad` changes unless the whole pass succeeds."""
     owners, totals = set(), {}
     for leaf, gradient in gradients([(root, cotangent)]).items():
-        total, kernels = _add(leaf.grad, gradient), gradient._backend
+        total, kernels = gradient if leaf.grad is None else _add(leaf.grad, gradient), gradient._backend
         owner = id(total._data if getattr(total._data, "base", None) is None else total._data.base)
         if owner in owners:  # as after `a + b`; a user who edits one gradient's array must not change the other
             total = total._wrap(kernels, kernels.broadcast(total._data, total._shape))
@@ -92,11 +93,16 @@ def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:
 
     def send(edge: Edge, gradient: LoDTensor) -> None:
         target, index = edge
-        if target not in pending:
-            pending[target] = [None] * len(target.lods)
-            if isinstance(target, Record):
+        cotangents = pending.get(target)
+        if cotangents is None:
+            cotangents = pending[target] = [None] * len(target.lods)
+            if type(target) is Record:
                 heapq.heappush(queue, (-target.number, target))
-        pending[target][index] = _add(pending[target][index], gradient._alias(target.lods[index], None))
+        if (earlier := cotangents[index]) is not None:
+            gradient = _add(earlier, gradient)
+        elif gradient._lod is not target.lods[index] or gradient._edge is not None:
+            gradient = gradient._alias(target.lods[index], None)
+        cotangents[index] = gradient
 
     for seed in seeds:
         send(*seed)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -81,8 +83,9 @@ class LoDTensor:
 
     def _alias(self, structure: Any, edge: tape.Edge | None) -> LoDTensor:
         """The same data with another LoD and history. The tape gives each cotangent the LoD that it should have."""
-        x = self._wrap(self._backend, self._data, structure)
-        x._edge = edge
+        x = object.__new__(LoDTensor)
+        x._backend, x._data, x._lod, x._edge = self._backend, self._data, structure, edge
+        x._shape, x._dtype = self._shape, self._dtype
         return x
 
     def _packed(self, transposed: bool) -> Packed:
@@ -226,7 +229,7 @@ class LoDTensor:
 
         `cotangent` has this tensor's shape, and may be left out if that is a single element.
         """
-        size = np.prod(self._data.shape)
+        size = math.prod(self._data.shape)
         if self._edge is None:
             raise ValueError(
                 "backward: this tensor depends on nothing that requires a gradient. Was it computed under "
@@ -236,7 +239,10 @@ class LoDTensor:
             raise ValueError(
                 f"backward: a tensor of shape {self.shape} needs a cotangent; or take ops.sum or ops.mean."
             )
-        tape.backward(self._edge, self._matching("backward", np.ones(self.shape) if cotangent is None else cotangent))
+        if cotangent is None:
+            tape.backward(self._edge, constant(np.ones(self._shape, self._dtype), self._dtype, self))
+        else:
+            tape.backward(self._edge, self._matching("backward", cotangent))
 
     def __len__(self) -> int:
         """The number of outermost sequences, or of rows if there is no LoD."""
@@ -285,3 +291,9 @@ def has_rows(x: Any) -> bool:
 def constant(value: Any, dtype: np.dtype, like: LoDTensor) -> LoDTensor:
     """A host number or array as a plain tensor on the device of `like`."""
     return LoDTensor._wrap(like._backend, like._backend.from_host(np.asarray(value, dtype)))
+
+
+@cache
+def zero(dtype: np.dtype, backend: Backend) -> LoDTensor:
+    """Always the same 0-d tensor, so that a memory that starts from it can be recognised and cleared quickly."""
+    return LoDTensor._wrap(backend, backend.from_host(np.zeros((), dtype)))

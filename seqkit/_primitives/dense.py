@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from .._core.mode import mode
 from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
 from .._core.tensor import LoDTensor, constant
 from . import rules
+
+_DTYPE = attrgetter("_dtype")
 
 
 class Map(Op):
@@ -39,13 +42,19 @@ class Map(Op):
         return self._name
 
     def __call__(self, *operands: Any) -> LoDTensor:
-        return apply(self, *as_operands(self._name, operands))
+        for x in operands:
+            if not isinstance(x, LoDTensor):
+                return apply(self, *as_operands(self._name, operands))
+        return apply(self, *operands)
 
     def infer(self, *xs: LoDTensor) -> Spec:
-        if len(xs) > 1:
-            rules.check_floats(self._name, xs)
-        structure = rules.common_lod(self._name, xs)
-        return Spec(rules.broadcast_shape(self._name, xs), self._dtype(tuple([x._dtype for x in xs])), structure)
+        first, dtype = xs[0], self._dtype(tuple(map(_DTYPE, xs)))
+        for x in xs[1:]:
+            if x._dtype is not first._dtype or (x._shape and (x._lod is not first._lod or x._shape != first._shape)):
+                rules.check_floats(self._name, xs)
+                structure = rules.common_lod(self._name, xs)
+                return Spec(rules.broadcast_shape(self._name, xs), dtype, structure)
+        return Spec(first._shape, dtype, first._lod)
 
     def forward(self, kernels: Backend, out: Spec, *xs: LoDTensor) -> Array:
         return kernels.map(self.formula, [x._data for x in xs], out.shape)[0]
@@ -79,8 +88,6 @@ def as_tensors(name: str, *xs: Any) -> list[LoDTensor]:
 
 def as_operands(name: str, operands: Sequence[Any]) -> Sequence[LoDTensor]:
     """Tensors, among which a number takes the dtype of the others, unless it is a fraction and they are not."""
-    if all(isinstance(x, LoDTensor) for x in operands):
-        return operands
     operands = [x.item() if isinstance(x, np.generic) else x for x in operands]
     operands = [x if isinstance(x, int | float) else as_tensor(name, x, operands) for x in operands]
     tensors = [x for x in operands if isinstance(x, LoDTensor)] or [as_tensor(name, operands[0])]
@@ -227,6 +234,20 @@ class SumRows(Reduce):
 
     def infer(self, x: LoDTensor) -> Spec:
         return Spec((1, *x._shape[1:]), x._dtype)
+
+
+@dataclass(frozen=True)
+class SumAll(Op):
+    """Every element added up, to a 0-d tensor. Each loss ends in it, so it is one op rather than three."""
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return Spec((), x._dtype)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        return kernels.reduce("sum", x._data.reshape(1, math.prod(x._shape), 1)).reshape(())
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        return [apply(Broadcast(saved.shapes[0]), dy)]
 
 
 def sum_to(dy: LoDTensor, shape: Shape) -> LoDTensor:

@@ -102,6 +102,7 @@ def _tensor(backend: Backend, value: Any, structure: Any = None) -> LoDTensor:
 class CallFunction(Op):
     function: Function
     rows_from: int | None  # in a block, an input that has the step's rows
+    pure_inference = False
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ from .._core.mode import mode, user_line
 from .._core.op import Spec
 from .._core.tensor import ROWS, LoDTensor, constant, has_rows
 from .._primitives import dense, random, rules
-from .graph import Block, needed_for
+from .graph import Block
 from .plan import Planned, planned
 from .trace import Symbol, Trace, numbers
 
@@ -107,8 +107,7 @@ class Builder(Trace):
         updates = [self.updates[memory._number] for memory in self.memories]
         captures = list(self.captures.values())
         groups = (steps, statics, self.memories, [symbol for _, symbol in captures], updates, outputs, self.stop)
-        nodes = needed_for(self.nodes, numbers(updates + outputs + self.stop))
-        block = Block(tuple(self.specs), nodes, *map(numbers, groups))  # type: ignore[arg-type]
+        block = Block(tuple(self.specs), tuple(self.nodes), *map(numbers, groups))  # type: ignore[arg-type]
         return Traced(
             planned(block), tuple(x for x, _ in captures), len(steps) > len(self.steps), self._keys is not None
         )

@@ -7,12 +7,12 @@ from seqkit_kernels.backend import Shape
 
 from .._core.mode import mode, using
 from .._core.op import apply, widened
-from .._core.tensor import LoDTensor, constant
+from .._core.tensor import LoDTensor, zero
 from .._primitives import random, rules
 from .._primitives.dense import as_tensor
 from .._primitives.sequence import lengths
 from .builder import Builder
-from .scan import Scan
+from .scan import scan
 
 StepFunction = Callable[[LoDTensor, list[LoDTensor]], Sequence[LoDTensor]]
 
@@ -39,7 +39,7 @@ class TracedCell:
                     self.traced = builder.finish([builder.updates[memory._number] for memory in memories[:outputs]])
             finally:
                 builder.release()
-        self._zero, self._count, self._outputs = constant(0, dtype, x), len(shapes), outputs
+        self._zero, self._count, self._outputs = zero(dtype, x._backend), len(shapes), outputs
 
     def run(
         self, x: LoDTensor, states: Sequence[LoDTensor | None] | None, reverse: bool, path: str
@@ -47,8 +47,8 @@ class TracedCell:
         """The kept states at every step, and the last value of every state. Missing first states are zeros."""
         planned, captures, indexed, keyed = self.traced
         keys = [random.row_keys(lengths(x))] if keyed else []
-        inits = [self._zero if state is None else state for state in states or [None] * self._count]
-        results = apply(Scan(planned, indexed, reverse, path, innermost=True), x, *keys, *inits, *captures)
+        inits = [self._zero if state is None else state for state in states] if states else [self._zero] * self._count
+        results = apply(scan(planned, indexed, reverse, path, None, True), x, *keys, *inits, *captures)
         return results[: self._outputs], results[self._outputs :]
 
 

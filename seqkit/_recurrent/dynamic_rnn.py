@@ -9,18 +9,18 @@ import numpy as np
 from seqkit_kernels import get_backend
 from seqkit_kernels.formula import INT64
 
-from .._core import host, lod
+from .._core import lod
 from .._core.arguments import whole_number
 from .._core.mode import mode, user_line, using
 from .._core.op import apply, widened
-from .._core.tensor import LoDTensor, constant, has_rows
+from .._core.tensor import LoDTensor, constant, has_rows, zero
 from .._primitives import random
 from .._primitives.dense import as_tensor
 from .._primitives.indexing import take
 from .builder import Builder, Traced
 from .plan import explain
 from .run import Schedule
-from .scan import Scan, checked_path, count_sequences
+from .scan import checked_path, count_sequences, scan
 from .trace import Symbol
 
 
@@ -68,7 +68,7 @@ class DynamicRNN:
         self._builder = builder = Builder(backend, generating=self._max_steps is not None)
         self._steps: list[LoDTensor] = []
         self._statics: list[LoDTensor] = []
-        self._inits = [constant(0, INT64, counter) for counter in builder.memories]
+        self._inits = [zero(INT64, backend)] * len(builder.memories)
         self._outputs: list[Symbol] = []
         self._records: list[tuple[LoDTensor, Symbol]] = []
         try:
@@ -128,7 +128,9 @@ class DynamicRNN:
             raise ValueError("DynamicRNN.memory: give init=, with one row per sequence, or shape=, such as [128].")
         else:
             dtype = next((x.dtype for x in self._steps if x.dtype.kind == "f"), mode.float)
-            init = LoDTensor(host.as_array(np.array(float(value), dtype)), device=builder.backend.name)
+            init = zero(dtype, builder.backend)
+            self._inits.append(init if str(float(value)) == "0.0" else constant(float(value), dtype, init))
+            return builder.memory(row_shape, dtype)
         self._declare(self._inits, init)
         return builder.memory(row_shape, init.dtype)
 
@@ -246,7 +248,7 @@ class DynamicRNN:
                 raise ValueError(
                     f"DynamicRNN: a parameter has changed since the block; trace it again ({user_line()})."
                 )
-            scan = Scan(planned, indexed, self._reverse, self._path, self._max_steps)
+            op = scan(planned, indexed, self._reverse, self._path, self._max_steps, False)
             with using(recording=key[1]):
-                self._results[key] = apply(scan, *self._steps, *self._statics, *self._keys, *self._inits, *captures)
+                self._results[key] = apply(op, *self._steps, *self._statics, *self._keys, *self._inits, *captures)
         return self._results[key]

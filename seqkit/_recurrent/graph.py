@@ -49,8 +49,11 @@ Values = dict[int, LoDTensor]
 def evaluate(nodes: Iterable[Node], values: Values) -> None:
     """Apply each node's op, to tensors or to the symbols of another trace, and add the results to `values`."""
     for op, inputs, outputs in nodes:
-        result = apply(op, *[values[number] for number in inputs])
-        values.update(zip(outputs, result if isinstance(result, list) else [result], strict=True))
+        result = apply(op, *map(values.__getitem__, inputs))
+        if type(result) is list:
+            values.update(zip(outputs, result, strict=True))
+        else:
+            values[outputs[0]] = result
 
 
 def needed_for(nodes: Sequence[Node], wanted: Iterable[int]) -> tuple[Node, ...]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import attrgetter
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from .plan import Planned
 from .run import Schedule, run_plan, run_stepwise
 
 PATHS = ("auto", "batch", "sequence", "reference")
+_BACKEND, _DTYPE = attrgetter("_backend"), attrgetter("_dtype")
 
 
 def checked_path(who: str, path: str) -> str:
@@ -32,15 +35,18 @@ def count_sequences(steps: Sequence[LoDTensor], statics: Sequence[LoDTensor], in
                 f"DynamicRNN.step_input: step inputs advance together, but {problem}. "
                 "Use static_input() for data that every step sees whole."
             )
-    counts = [("the step input", len(x)) for x in steps[:1]] + [("a static input", len(x)) for x in statics]
-    counts += [("an initial state", x._shape[0]) for x in inits if x._shape]
-    for what, count in counts[1:]:
-        if count != counts[0][1]:
-            raise ValueError(
-                f"DynamicRNN: {counts[0][0]} is for {counts[0][1]} sequences, but {what} is for {count}. "
-                "Give one row, or one sequence, for each sequence of the batch, in the same order."
-            )
-    return counts[0][1] if counts else 0
+    first, total = ("the step input", len(steps[0])) if steps else (None, 0)
+    for what, group in (("a static input", statics), ("an initial state", inits)):
+        for x in group:
+            if x._shape:
+                count = len(x) if group is statics else x._shape[0]
+                first, total = (first, total) if first else (what, count)
+                if count != total:
+                    raise ValueError(
+                        f"DynamicRNN: {first} is for {total} sequences, but {what} is for {count}. "
+                        "Give one row, or one sequence, for each sequence of the batch, in the same order."
+                    )
+    return total
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class Scan(Op):
     path: str
     max_steps: int | None = None
     innermost: bool = False
+    pure_inference = False
 
     @property
     def name(self) -> str:
@@ -78,39 +85,47 @@ class Scan(Op):
         return outputs + [Spec((ROWS, *block.specs[m].shape[1:]), block.specs[m].dtype, outer) for m in block.memories]
 
     def run(self, *inputs: LoDTensor) -> list[LoDTensor]:
-        block, outer, backend = self.planned.block, (), next(x._backend for x in inputs if x._shape)
-        if any(x._backend is not backend for x in inputs):  # numbers that the block met before any of its inputs
+        block, outer, recording = self.planned.block, (), mode.recording
+        if len(set(map(_BACKEND, inputs))) > 1:  # numbers that the block met before any of its inputs may move
+            backend = next(x._backend for x in inputs if x._shape)
             inputs = tuple(x if x._shape or x._edge else x._moved(backend) for x in inputs)
             common_backend(self, inputs)
         first_static = len(block.steps) - self.indexed
         steps, rest = inputs[:first_static], inputs[first_static:]
         if self.innermost and steps[0]._lod.depth > 1:
             outer = steps[0]._lod.levels[:-1]
-            steps = tuple(_with_levels(x, x._lod.levels[-1:]) for x in steps)
-            rest = tuple(_with_levels(x, ()) if x._lod else x for x in rest)
-        statics, inits = rest[: len(block.statics)], rest[len(block.statics) :][: len(block.memories)]
-        count = count_sequences(steps, statics, inits)
+            steps = tuple(_with_levels(x, x._lod.levels[-1:], recording) for x in steps)
+            rest = tuple(_with_levels(x, (), recording) if x._lod else x for x in rest)
+        statics = len(block.statics)
+        count = count_sequences(steps, rest[:statics], rest[statics : statics + len(block.memories)])
         segments = steps[0]._lod.levels[0] if steps else Segments(np.full(count, self.max_steps, np.int64))
         schedule = Schedule(segments, self.reverse, mode.path or self.path)
 
-        items = [_with_levels(x, x._lod.levels[1:]) for x in steps]
+        items = []
+        for x in steps:
+            items.append(_with_levels(x, x._lod.levels[1:], recording))
         if self.indexed:
             items.append(constant(schedule.times()[:, None], INT64, inputs[0]))
         items += rest
-        for x, number in zip(items, block.inputs, strict=True):
-            if x._dtype != block.specs[number].dtype:  # compiled code trusts these
-                raise ValueError(
-                    f"a recurrent block traced with a {block.specs[number].dtype} tensor was given {x._dtype}; "
-                    "its input, state and parameters must keep one dtype. Convert them with .astype() or layer.to()."
-                )
+        if (given := list(map(_DTYPE, items))) != self.planned.dtypes:  # compiled code trusts these
+            ours, theirs = next(pair for pair in zip(self.planned.dtypes, given, strict=True) if pair[0] != pair[1])
+            raise ValueError(
+                f"a recurrent block traced with a {ours} tensor was given {theirs}; "
+                "its input, state and parameters must keep one dtype. Convert them with .astype() or layer.to()."
+            )
 
         if schedule.path == "reference":
             outputs, finals, segments = run_stepwise(block, schedule, items)
         else:
             outputs, finals, segments = run_plan(self.planned.plan, schedule, items)
-        outputs = [_with_levels(y, (*outer, segments, *y._levels())) for y in outputs]
-        return outputs + ([_with_levels(final, outer) for final in finals] if outer else finals)
+        results = []
+        for y in outputs:
+            results.append(_with_levels(y, (*outer, segments, *(y._lod.levels if y._lod else ())), recording))
+        return results + ([_with_levels(final, outer, recording) for final in finals] if outer else finals)
 
 
-def _with_levels(x: LoDTensor, levels: tuple[Segments, ...]) -> LoDTensor:
-    return x._alias(lod.from_levels(levels), x._edge if mode.recording else None)
+scan = lru_cache(maxsize=256)(Scan)
+
+
+def _with_levels(x: LoDTensor, levels: tuple[Segments, ...], recording: bool) -> LoDTensor:
+    return x._alias(lod.LoD(levels) if levels else None, x._edge if recording else None)

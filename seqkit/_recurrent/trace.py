@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NoReturn
 
 from seqkit_kernels.backend import Backend
@@ -13,6 +14,10 @@ from .._core.tensor import LoDTensor, has_rows
 from .._primitives.dense import Detach
 from .._primitives.rules import show
 from .graph import Node
+
+_NUMBER = attrgetter("_number")
+_MOST_INFERRED = 1 << 13
+_inferred: dict[tuple[Any, ...], tuple[Any, Node]] = {}
 
 
 class Symbol(LoDTensor):
@@ -65,8 +70,9 @@ class Trace:
 
     def owner(self, inputs: Sequence[LoDTensor]) -> Trace | None:
         """The innermost trace that an op on `inputs` belongs to."""
-        if self.reusable or any(x._trace is self for x in inputs):
-            return self
+        for x in inputs:
+            if x._trace is self or self.reusable:
+                return self
         return self.parent and self.parent.owner(inputs)
 
     def adopt(self, x: LoDTensor) -> Symbol:
@@ -87,8 +93,11 @@ class Trace:
             self.captures[id(x)] = x, self.symbol(spec_of(x))
         return self.captures[id(x)][1]
 
-    def record(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
-        symbols = [self.adopt(x) for x in inputs]
+    def record(self, op: Op, inputs: Sequence[Any]) -> Any:
+        symbols = list(inputs)
+        for i, x in enumerate(symbols):
+            if x._trace is not self:
+                symbols[i] = self.adopt(x)
         if self.recording and not mode.recording:  # under no_grad() inside the block
             symbols = [self._append(Detach(), [x]) for x in symbols]
         for i in op.structure_only:
@@ -97,10 +106,20 @@ class Trace:
         return self._append(op, symbols)
 
     def _append(self, op: Op, inputs: list[Symbol]) -> Any:
-        out = op.infer(*inputs)
-        outputs = [self.symbol(spec) for spec in (out if isinstance(out, list) else [out])]
-        self.nodes.append(Node(op, numbers(inputs), numbers(outputs)))
-        return outputs if isinstance(out, list) else outputs[0]
+        """A block is traced again for each batch, so what an op gave at this point last time is remembered."""
+        first, operands = len(self.specs), numbers(inputs)
+        key = op, operands, first, *map(self.specs.__getitem__, operands)
+        known = _inferred.get(key)
+        if known is None:
+            out = op.infer(*inputs)
+            known = out, Node(op, operands, tuple(range(first, first + (len(out) if type(out) is list else 1))))
+            if op.pure_inference:
+                if len(_inferred) >= _MOST_INFERRED:
+                    _inferred.clear()
+                _inferred[key] = known
+        specs, node = known
+        self.nodes.append(node)
+        return list(map(self.symbol, specs)) if type(specs) is list else self.symbol(specs)
 
     def release(self) -> None:
         """Drop the references to symbols, which point back here, so that no cycle keeps tensors alive."""
@@ -108,4 +127,4 @@ class Trace:
 
 
 def numbers(symbols: Sequence[Any]) -> tuple[int, ...]:
-    return tuple([symbol._number for symbol in symbols])
+    return tuple(map(_NUMBER, symbols))

@@ -54,7 +54,10 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        inputs = _samples.as_inputs(inputs, self._device)
+        for x in inputs:
+            if not isinstance(x, LoDTensor):
+                inputs = _samples.as_inputs(inputs, self._device)
+                break
         if self._input_shapes is None:
             self._build_for(inputs)
         result = self.forward(*inputs, **options)

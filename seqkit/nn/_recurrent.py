@@ -1,6 +1,7 @@
 """Cells run over sequences, in stacks and in both directions."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from .. import ops
@@ -15,6 +16,8 @@ from .._recurrent.scan import checked_path
 from ._basic import dropout
 from ._cells import GRUCell, LSTMCell, RNNCell
 from ._layer import Layer
+
+_TRAINING, _REVISION = attrgetter("training"), attrgetter("_revision")
 
 
 class _Runner:
@@ -49,10 +52,10 @@ class _Runner:
         return parts
 
     def _signature(self, x: LoDTensor) -> tuple[Any, ...]:
-        return x._shape[1:], x._dtype, x._backend, mode.float, *[layer.training for layer in self._layers]
+        return x._shape[1:], x._dtype, x._backend, mode.float, *map(_TRAINING, self._layers)
 
     def traced(self, x: LoDTensor) -> TracedCell:
-        if self._revisions != [layer._revision for layer in self._layers]:
+        if self._revisions != list(map(_REVISION, self._layers)):
             self._traces = {}
         traced = self._traces.get(self._signature(x))
         if traced is None:
@@ -128,7 +131,8 @@ class Recurrent(Layer):
         return "\n".join(f"cells.{i}\n{plan}" for i, plan in enumerate(plans))
 
     def _run(self, x: LoDTensor, state: Any) -> tuple[LoDTensor, list[list[LoDTensor]]]:
-        who, finals = type(self).__name__, list[list[LoDTensor]]()
+        finals: list[list[LoDTensor]]
+        who, finals = type(self).__name__, []
         require_lod(who, x := as_tensor(who, x))
         inits = None if state is None else self._for_each_cell(state, x)
         while len(finals) < len(self._runners):

@@ -19,6 +19,7 @@ from ._indexing import getitem
 from ._matmul import matmul
 
 _Binary = Callable[[Any, Any], LoDTensor]
+_OPERANDS = (LoDTensor, int, float, np.ndarray, np.generic, list, tuple)
 
 
 def _power(base: Any, exponent: Any) -> LoDTensor:
@@ -31,7 +32,7 @@ def _without_gradient(name: str, function: Callable[[Any, Any], Any]) -> _Binary
 
 def _method(function: _Binary, swapped: bool) -> _Binary:
     def method(self: LoDTensor, other: Any) -> Any:
-        if not isinstance(other, LoDTensor | int | float | np.ndarray | np.generic | list | tuple):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
         return function(other, self) if swapped else function(self, other)
 

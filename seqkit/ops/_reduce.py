@@ -8,7 +8,8 @@ import numpy as np
 from seqkit_kernels import formula as f
 
 from .._core.arguments import axis_of
-from .._core.op import widened
+from .._core.mode import mode
+from .._core.op import apply, widened
 from .._core.tensor import LoDTensor, constant
 from .._primitives import dense, rules
 from .._primitives.dense import Map, as_tensor, as_tensors
@@ -50,6 +51,8 @@ def _reduce(kind: str, x: LoDTensor, axes: list[int], keepdims: bool) -> LoDTens
 def sum(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     """The sum over `axis`, by default over everything. The LoD stays unless axis 0 is among them."""
     x = as_tensor("sum", x)
+    if axis is None and not keepdims and mode.trace is None:
+        return apply(dense.SumAll(), dense.summable(x))
     return _reduce("sum", x, _axes("sum", x, axis), keepdims)
 
 
@@ -57,7 +60,7 @@ def mean(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     """The mean over `axis`, by default over everything. The mean of nothing is NaN."""
     x = as_tensor("mean", x)
     axes = _axes("mean", x, axis)
-    return _reduce("sum", x, axes, keepdims) / float(math.prod(x.shape[each] for each in axes))
+    return sum(x, axis, keepdims) / float(math.prod(x.shape[each] for each in axes))
 
 
 def max(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:

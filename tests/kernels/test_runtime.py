@@ -92,19 +92,27 @@ def test_an_empty_batch_launches_no_kernel(rng, monkeypatch, lengths):
     assert launched == []
 
 
-def test_the_paths_are_different_schedules():
+def test_the_paths_are_different_schedules(rng, monkeypatch):
+    layer, x, tasks = nn.LSTM(32), random_tensor(rng, list(range(200, 0, -1)), 4), []
+    layer(x)
+    monkeypatch.setattr(threads, "_pool", threads.Pool(2))
+    monkeypatch.setattr(threads.Pool, "run", lambda self, task, arguments, count: tasks.append(count))
+    for layer.path in ("sequence", "batch", "auto"):
+        layer(x)
+    assert tasks == [200, 2, 6]
+
+
+def test_groups_have_about_equal_rows():
     lengths = np.arange(200, 0, -1)
-    assert loop.group_bounds(lengths, "sequence", 1).tolist() == list(range(201))
-    assert loop.group_bounds(lengths, "batch", 1).tolist() == [0, 200]
-    first, second = np.add.reduceat(lengths, loop.group_bounds(lengths, "batch", 2)[:-1])
-    assert abs(first - second) <= 200
+    first, second = np.add.reduceat(lengths, loop.balanced_bounds(lengths, 2)[:-1])
+    assert abs(first - second) <= 300
 
 
 def test_the_pool_reuses_only_blocks_that_no_view_holds():
     dtype = np.dtype(np.float32)
     first = memory.empty((123_457,), dtype)
     address, view = first.ctypes.data, first[5:].reshape(2, -1)
-    assert memory.address(first) == address and address % 64 == 0
+    assert address % 64 == 0
     del first
     others = [memory.empty((123_457,), dtype) for _ in range(3)]
     assert not any(np.shares_memory(view, other) for other in others)

@@ -31,7 +31,7 @@ def test_the_override_changes_the_tiles(run_python):
     script = """
         import numpy as np
         from seqkit_kernels import get_backend
-        print(get_backend("cpu").pack(np.ones((1, 1), "f"), False).panels.shape[-1])
+        print(get_backend("cpu").pack(np.ones((1, 1), "f"), False).shape[-1])
     """
     assert [run_python(script, SEQKIT_CPU_TARGET=shape) for shape in ("avx512", "sse")] == ["64", "8"]
 

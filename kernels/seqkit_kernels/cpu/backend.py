@@ -19,6 +19,7 @@ class CpuBackend:
     map = staticmethod(pointwise.apply_formula)
     pack = staticmethod(matmul.pack)
     outer = staticmethod(matmul.outer)
+    reduce = staticmethod(reduce.reduce)
     matmul = staticmethod(matmul.matmul)
 
     def from_host(self, array: np.ndarray) -> np.ndarray:
@@ -39,6 +40,9 @@ class CpuBackend:
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return memory.empty(shape, dtype)
 
+    def zeros(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return memory.zeros(shape, dtype)
+
     def transpose(self, x: np.ndarray, axes: Shape) -> np.ndarray:
         moved = x.transpose(axes)
         return self.broadcast(moved, moved.shape)
@@ -50,9 +54,6 @@ class CpuBackend:
         outer, _, inner = xs[0].shape
         return np.concatenate(xs, 1, out=memory.empty((outer, sum(x.shape[1] for x in xs), inner), xs[0].dtype))
 
-    def reduce(self, kind: str, x: np.ndarray) -> np.ndarray:
-        return reduce.reduce(kind, x)
-
     def pool(self, kind: str, x: np.ndarray, segments: Segments) -> np.ndarray:
         return reduce.pool(kind, x, segments.offsets)
 
@@ -63,7 +64,7 @@ class CpuBackend:
     def scatter_add(self, rows: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
         from . import indexing
 
-        out = self.broadcast(np.zeros((), rows.dtype), (count, rows.shape[1]))
+        out = memory.zeros((count, rows.shape[1]), rows.dtype)
         if rows.size:
             indexing.scatter_add(rows, ids, out)
         return out

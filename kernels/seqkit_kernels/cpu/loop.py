@@ -24,10 +24,10 @@ from .codegen.code import BYTE, Code
 from .codegen.jit import Library
 from .codegen.target import Target
 from .codegen.values import Val
-from .memory import address
 from .step import CHUNK, WINDOW, Call, Chunk, Layout, Step
 
 _SWEEP_WORK = 8  # what one element of a sweep's value costs, in multiply-adds
+_ROWS_PER_PASS = 2  # what a step costs a group besides its rows
 _CACHED_WEIGHTS = 3 << 18  # bytes that stay in a core's L2 from step to step
 
 
@@ -37,7 +37,7 @@ def _generate_sweeps(module: ir.Module, target: Target, layout: Layout, sweeps: 
         arguments, share, thread = code.args
         shares, chunk = code.load(arguments), Chunk(*code.words(arguments, len(Chunk._fields), 1))
         Step(code, layout, chunk, thread).sweeps(
-            sweeps, chunk.count * share // shares, chunk.count * (share + 1) // shares
+            sweeps, chunk.size * share // shares, chunk.size * (share + 1) // shares
         )
     return code
 
@@ -54,7 +54,7 @@ def _emit_step(code: Code, layout: Layout, chunk: Chunk, backwards: Val) -> None
         work = sum(
             _SWEEP_WORK * s.width * (len(s.values) + 1) * (1 if s.rows == ONE_ROW else call.longest) for s in passes
         )
-        shares = call.threads.at_most(chunk.count).at_most(chunk.count * work // matmul.WORK_PER_THREAD).at_least(1)
+        shares = call.threads.at_most(chunk.size).at_most(chunk.size * work // matmul.WORK_PER_THREAD).at_least(1)
         arguments = code.record(shares, *chunk)
         with code.when(shares > 1):
             code.call(call.run, call.pool, code.address_of(task), arguments, shares)
@@ -63,13 +63,20 @@ def _emit_step(code: Code, layout: Layout, chunk: Chunk, backwards: Val) -> None
 
 
 def _generate(module: ir.Module, target: Target, program: Program) -> None:
-    """Task t runs the sequences `order[bounds[t]:bounds[t + 1]]`, and keeps its list of running ones there."""
+    """Task t runs the sequences `order[bounds[t]:bounds[t + 1]]`; or if `groups` is given, that share of `order`.
+
+    The running ones are those at the front. A program that stops sequences keeps that so by rewriting `order`.
+    """
     layout = Layout(program)
     with Code(module, target, "loop", 3) as code:
         arguments, task, thread = code.args
         call = Call(code, layout, arguments)
-        group, window = call.order + code.load(call.bounds, task) * 8, call.scratch + thread * call.scratch_bytes
-        running = code.variable(code.load(call.bounds, task + 1) - code.load(call.bounds, task))
+        begin, end = (code.variable(call.count * (task + i) // call.groups.at_least(1)) for i in range(2))
+        with code.when(call.groups.equals(0)):
+            begin.set(code.load(call.bounds, task))
+            end.set(code.load(call.bounds, task + 1))
+        group, running = call.order + begin.get() * 8, code.variable(end.get() - begin.get())
+        window = call.scratch + thread * call.scratch_bytes
         step, listed, used, windows = (code.variable(0) for _ in range(4))
         rows = code.stack(WINDOW)
 
@@ -90,6 +97,15 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
                 added = listed.get() - before
                 more.set((alone & (listed.get() + added <= WINDOW)).choose(added, 0) if layout.projections else 0)
 
+        def last_has_ended() -> Val:
+            start, stop = code.words(call.offsets + code.load(group, running.get().at_least(1) - 1) * 8, 2)
+            return (running.get() > 0) & (stop - start <= step.get())
+
+        def drop_ended() -> None:
+            with code.when(running.get() > 0), code.loop(last_has_ended):
+                running.set(running.get() - 1)
+
+        drop_ended()
         with code.loop(lambda: running.get() > 0):
             count, chunks = running.get(), (running.get() + (CHUNK - 1)) // CHUNK
             with code.range(0, chunks) as index:
@@ -107,38 +123,33 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
                 used.set(at + size)
 
             step.set(step.get() + 1)
-            running.set(0)
-            with code.range(0, count) as slot:
-                sequence = code.load(group, slot)
-                start, stop = code.words(call.offsets + sequence * 8, 2)
-                continues = stop - start > step.get()
-                if program.stop is not None:
-                    continues &= code.load(call.buffers[program.stop], sequence, BYTE).equals(0)
-                with code.when(continues):
-                    code.store(sequence, group, running.get())
-                    running.set(running.get() + 1)
+            if program.stop is not None:
+                running.set(0)
+                with code.range(0, count) as slot:
+                    sequence = code.load(group, slot)
+                    with code.when(code.load(call.buffers[program.stop], sequence, BYTE).equals(0)):
+                        code.store(sequence, group, running.get())
+                        running.set(running.get() + 1)
+            drop_ended()
 
 
-def group_bounds(lengths: np.ndarray, path: str, helpers: int) -> np.ndarray:
-    """Cut non-empty sequences, longest first, into groups of neighbours with about equal work.
+def balanced_bounds(lengths: np.ndarray, groups: int) -> np.ndarray:
+    """Cut sequences, longest first, into groups of neighbours with about equal work.
 
-    Neighbours end together, which keeps tiles full and the number of passes over the weights low.
+    Neighbours end together, which keeps tiles full and the number of passes over the weights low. Even so the first
+    group has many steps with few rows, and a pass over the weights for each.
     """
-    count = len(lengths)
-    groups = helpers if path == "batch" else helpers * -(-count // (helpers * CHUNK))
-    if path == "sequence" or groups >= count:
-        return np.arange(count + 1, dtype=np.int64)
-    if groups == 1:
-        return np.array([0, count], np.int64)
-    ends = np.add.accumulate(lengths)
-    return (ends - lengths / 2).searchsorted(np.arange(groups + 1) * (ends[-1] / groups))
+    ends = np.add.accumulate(lengths) + _ROWS_PER_PASS * int(lengths[0] - lengths[len(lengths) // 4])
+    bounds = (ends - lengths / 2).searchsorted(np.arange(groups + 1) * (ends[-1] / groups))
+    bounds[-1] = len(lengths)
+    return bounds
 
 
 class CpuLoop:
     def __init__(self, program: Program) -> None:
         self._task, self._layout = Library(("loop",), _generate, program).task("loop"), Layout(program)
         self._products = [matmul.kernels(dtype).rows_product.address for dtype in self._layout.product_dtypes]
-        values = self._layout.fusion.values
+        self._stops, values = program.stop is not None, self._layout.fusion.values
         self._weight_bytes = sum(
             v.width * values[v.args[0]].width * v.dtype.itemsize for v in values if v.op == "product"
         )
@@ -146,6 +157,14 @@ class CpuLoop:
             value.width * (program.values[value.args[0]].width if value.op == "product" else _SWEEP_WORK)
             for value in program.values
         )
+
+    def groups(self, count: int, helpers: int, path: str) -> int:
+        """How many groups `count` sequences form. If it is 1, then `helpers` threads are its team."""
+        if path == "sequence":
+            return count
+        if count < helpers or (self._weight_bytes > _CACHED_WEIGHTS and count <= helpers * CHUNK):
+            return 1
+        return helpers if path == "batch" else helpers * -(-count // (helpers * CHUNK))
 
     def __call__(
         self,
@@ -156,20 +175,21 @@ class CpuLoop:
         path: str,
         fast: bool = False,
     ) -> None:
-        pool, order = threads.pool(), steps.order[: np.count_nonzero(steps.lengths)].copy()
+        pool, count = threads.pool(), steps.count
+        bounds = order = steps.order.copy() if self._stops else steps.order
         helpers = threads.share(steps.total * self._work_per_row, matmul.WORK_PER_THREAD)
-        few = len(order) < helpers or (self._weight_bytes > _CACHED_WEIGHTS and len(order) <= helpers * CHUNK)
-        if helpers > 1 and few and (path != "sequence" or len(order) == 1):
-            team, bounds = (helpers, *pool.team()), np.array([0, len(order)], np.int64)
-        else:
-            team, bounds = (1, 0, 0), group_bounds(steps.lengths[order], path, helpers)
-        longest = max([extent.longest for extent in extents], default=0)
-        scratch = memory.empty((pool.size, self._layout.bytes(longest, min(CHUNK, len(order)))), BYTE)
-        arguments = [*team, address(order), address(bounds), address(steps.offsets), reverse]
-        arguments += [address(scratch), scratch.shape[1], longest, *self._products]
-        arguments += [address(each.panels if type(each) is matmul.PackedMatrix else each) for each in buffers]
-        arguments += [address(extent.offsets) for extent in extents]
-        pool.run(self._task, arguments, len(bounds) - 1)
+        groups = even = self.groups(count, helpers, path)
+        if 1 < groups < count and (path == "batch" or groups == helpers):  # too few to even out by taking turns
+            bounds, even = balanced_bounds(steps.lengths[order], groups), 0
+        team = (helpers, *pool.team()) if groups == 1 < helpers else (1, 0, 0)
+        longest = max([extent.longest for extent in extents]) if extents else 0
+        each = self._layout.bytes(longest, min(CHUNK, count))
+        scratch = memory.empty((pool.size, each), BYTE)
+        arguments = [*team, reverse, each, longest, count, even, *self._products]
+        arguments += id(order), id(bounds), id(steps.offsets), id(scratch), *map(id, buffers)
+        if extents:
+            arguments += [id(extent.offsets) for extent in extents]
+        pool.run(self._task, arguments, groups)
 
 
 compile_loop = lru_cache(maxsize=256)(CpuLoop)

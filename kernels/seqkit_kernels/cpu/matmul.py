@@ -11,17 +11,17 @@ from .codegen.code import Code, Lanes
 from .codegen.jit import Library, Native
 from .codegen.target import Target, host_target
 from .codegen.values import Val
-from .memory import address
 from .tiles import generate_product
 
 WORK_PER_THREAD = 1 << 18  # multiply-adds, some 6 microseconds; less is not worth handing over
 _STREAMING_ROWS = 8  # reading weights from L2 takes as long as multiplying this many rows by them
 _ROW_BLOCK = 48  # rows that reuse a panel while it is in L1
-_OUTER_DEPTH, _OUTER_ROWS, _OUTER_COLUMNS = 128, 192, 256  # the blocks of x.T @ y; all three fit in 512 KB of L2
+_OUTER_DEPTH, _OUTER_ROWS, _OUTER_COLUMNS = 96, 256, 256  # the blocks of x.T @ y; all three fit in 512 KB of L2
 
 
-class PackedMatrix(NamedTuple):
-    panels: np.ndarray
+class PackedMatrix(np.ndarray):
+    """`[panels, depth, panel]`, which hold `width` columns."""
+
     width: int
 
 
@@ -63,7 +63,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
     with Code(module, target, "columns_of_product", 3) as part:
         parts, rows, lefts, addends, outs, packed, depth, width, backwards = part.words(part.args[0], 9)
         first, columns = _part(width, part.args[1], parts, panel)
-        part.call(product, rows, lefts, addends, outs, 1, packed, depth, first, first + columns, backwards)
+        part.call(product, rows, lefts, addends, outs, 1, packed, depth, first, first + columns, backwards, 0)
 
     # A loop's product. `team` points at (threads, run, state): with several, each takes some of the columns.
     with Code(module, target, "rows_product", 9) as code:
@@ -78,14 +78,16 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             code.call(part, arguments, 0, 0)
 
     with Code(module, target, "pack", 3) as code:
-        tasks, source, by_row, by_column, depth, width, out = code.words(code.args[0], 7)
+        tasks, by_row, by_column, depth, width = code.words(code.args[0], 5)
+        source, out = code.arrays(code.args[0], 2, 5)
         first, columns = _part(width, code.args[1], tasks, panel)
         code.call(
             pack_block, source + first * by_column * size, by_row, by_column, depth, columns, out + first * depth * size
         )
 
     with Code(module, target, "matmul", 3) as code:
-        row_parts, column_parts, x, packed, addend, addend_step, out, rows, depth, width = code.words(code.args[0], 10)
+        row_parts, column_parts, rows, depth, width, has_addend, addend_step = code.words(code.args[0], 7)
+        x, packed, addend, out = code.arrays(code.args[0], 4, 7)
         top, height = _part(rows, code.args[1] // column_parts, row_parts)
         first, columns = _part(width, code.args[1] % column_parts, column_parts, panel)
         lefts, addends, outs = (code.stack(_ROW_BLOCK) for _ in range(3))
@@ -93,11 +95,12 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             code.store(x + (top + i) * depth * size, lefts, i)
             code.store(addend + ((top + i) * addend_step + first) * size, addends, i)
             code.store(out + ((top + i) * width + first) * size, outs, i)
-        addends = addend.differs(0).choose(addends, 0)
-        code.call(product, height, lefts, addends, outs, 1, packed + first * depth * size, depth, 0, columns, 0)
+        addends = has_addend.differs(0).choose(addends, 0)
+        code.call(product, height, lefts, addends, outs, 1, packed + first * depth * size, depth, 0, columns, 0, 0)
 
     with Code(module, target, "outer", 3) as code:
-        row_parts, column_parts, x, y, out, scratch, depth, rows, width = code.words(code.args[0], 9)
+        row_parts, column_parts, depth, rows, width = code.words(code.args[0], 5)
+        x, y, out, scratch = code.arrays(code.args[0], 4, 5)
         top, height = _part(rows, code.args[1] // column_parts, row_parts, panel)
         first, columns = _part(width, code.args[1] % column_parts, column_parts, panel)
         packed_x = scratch + code.args[2] * (_OUTER_DEPTH * (_OUTER_ROWS + _OUTER_COLUMNS) * size)
@@ -110,7 +113,11 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             with code.range(0, height) as i:
                 code.store(packed_x + (i // panel * panel * block + i % panel) * size, lefts, i)
                 code.store(out + ((top + i) * width + first) * size, outs, i)
-            code.call(product, height, lefts, (k > 0).choose(outs, 0), outs, panel, packed_y, block, 0, columns, 0)
+            more, later = k + _OUTER_DEPTH < depth, k + _OUTER_DEPTH
+            next_y = y + (later * width + first) * size, width * size, more.choose(columns * size, 0)
+            next_x = x + (later * rows + top) * size, rows * size, more.choose(height * size, 0)
+            tables, wanted = (lefts, (k > 0).choose(outs, 0), outs), code.record(*next_y, *next_x)
+            code.call(product, height, *tables, panel, packed_y, block, 0, columns, 0, wanted)
 
 
 @cache
@@ -122,12 +129,13 @@ def kernels(dtype: np.dtype) -> _Kernels:
 def pack(matrix: np.ndarray, transposed: bool) -> PackedMatrix:
     depth, width = matrix.shape[::-1] if transposed else matrix.shape
     panel = host_target().panel(matrix.dtype)
-    panels = memory.empty((-(-width // panel), depth, panel), matrix.dtype)
+    panels = memory.empty((-(-width // panel), depth, panel), matrix.dtype).view(PackedMatrix)
+    panels.width = width
     if matrix.size:
         tasks, strides = threads.share(matrix.size, 1 << 14), (1, depth) if transposed else (width, 1)
-        arguments = [tasks, address(matrix), *strides, depth, width, address(panels)]
+        arguments = [tasks, *strides, depth, width, id(matrix), id(panels)]
         threads.pool().run(kernels(matrix.dtype).pack, arguments, tasks)
-    return PackedMatrix(panels, width)
+    return panels
 
 
 def _column_parts(weight_panels: int, least: int, row_parts: int, helpers: int) -> int:
@@ -143,10 +151,11 @@ def matmul(x: np.ndarray, weight: PackedMatrix, addend: np.ndarray | None, fast:
     if out.size:
         row_parts = -(-rows // _ROW_BLOCK)
         helpers = threads.share(max(rows, _STREAMING_ROWS) * depth * width, WORK_PER_THREAD)
-        column_parts = _column_parts(len(weight.panels), 1, row_parts, helpers)
-        start = (0, 0) if addend is None else (address(addend), width if addend.size == out.size else 0)
-        arguments = [row_parts, column_parts, address(x), address(weight.panels), *start, address(out)]
-        threads.pool().run(kernels(x.dtype).matmul, [*arguments, rows, depth, width], row_parts * column_parts)
+        column_parts = _column_parts(len(weight), 1, row_parts, helpers)
+        step = width if addend is not None and addend.size == out.size else 0
+        arguments = [row_parts, column_parts, rows, depth, width, addend is not None, step]
+        arguments += id(x), id(weight), id(x if addend is None else addend), id(out)
+        threads.pool().run(kernels(x.dtype).matmul, arguments, row_parts * column_parts)
     return out
 
 
@@ -158,6 +167,6 @@ def outer(x: np.ndarray, y: np.ndarray, fast: bool = False) -> np.ndarray:
     scratch = memory.empty((pool.size, _OUTER_DEPTH, _OUTER_ROWS + _OUTER_COLUMNS), x.dtype)
     row_parts, helpers = -(-rows // _OUTER_ROWS), threads.share(depth * rows * width, WORK_PER_THREAD)
     column_parts = _column_parts(width // host_target().panel(x.dtype), -(-width // _OUTER_COLUMNS), row_parts, helpers)
-    arguments = [row_parts, column_parts, *map(address, (x, y, out, scratch)), depth, rows, width]
+    arguments = [row_parts, column_parts, depth, rows, width, id(x), id(y), id(out), id(scratch)]
     pool.run(kernels(x.dtype).outer, arguments, row_parts * column_parts)
     return out

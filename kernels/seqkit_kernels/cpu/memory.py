@@ -1,8 +1,8 @@
 """Aligned arrays from a pool, because a fresh large array costs a page fault every 4 KB."""
 
-import ctypes
 import math
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,14 +11,18 @@ _SMALLEST_POOLED = 1 << 14  # below this, malloc reuses memory by itself
 _POOL_BYTES = 1 << 28
 _BLOCKS_PER_SIZE = 32  # bounds the search for a free block
 
-_pool: dict[int, list[np.ndarray]] = {}
-_DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer right after the object header
-_word_at = ctypes.c_size_t.from_address
+_pool: dict[int, list[tuple[np.ndarray, int]]] = {}  # by size: each block, and where its aligned part starts
 
 
-def address(array: np.ndarray) -> int:
-    """`array.ctypes.data` in a fifth of the time; a recurrent call needs a dozen of them."""
-    return _word_at(id(array) + _DATA_FIELD).value
+def _first_free(blocks: Sequence[tuple[np.ndarray, int]], references: int) -> tuple[np.ndarray, int] | None:
+    for block, start in blocks:
+        if sys.getrefcount(block) == references:
+            return block, start
+    return None
+
+
+# Every view holds a reference to its block, so a block is free when it has no more than a new one has.
+_UNUSED = next(count for count in range(8) if _first_free([(np.empty(0), 0)], count))
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -26,28 +30,24 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if size < _SMALLEST_POOLED:
         return np.empty(shape, dtype)
     grain = 1 << (size.bit_length() - 3)  # four sizes to an octave, so that similar batches share blocks
-    block = _free_block(-(-size // grain) * grain + _ALIGNMENT)
-    return np.ndarray(shape, dtype, block, -address(block) % _ALIGNMENT)
+    size = -(-size // grain) * grain + _ALIGNMENT
+    return np.ndarray(shape, dtype, *(_first_free(_pool.get(size, ()), _UNUSED) or _new_block(size)))
 
 
-def _first_with_references(blocks: list[np.ndarray], count: int) -> np.ndarray | None:
-    for block in blocks:
-        if sys.getrefcount(block) == count:
-            return block
-    return None
+def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    if math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:
+        return np.zeros(shape, dtype)
+    array = empty(shape, dtype)
+    array.reshape(-1).view(np.uint8).fill(0)  # a memset, which NumPy uses only for bytes
+    return array
 
 
-# Every view holds a reference to its block, so a block is free when it has no more than a new one has.
-_UNUSED = next(count for count in range(8) if _first_with_references([np.empty(0)], count) is not None)
-
-
-def _free_block(size: int) -> np.ndarray:
-    block = _first_with_references(_pool.get(size, []), _UNUSED)
-    if block is None:
-        block = np.empty(size, np.uint8)
-        if size <= _POOL_BYTES // 2:
-            if size + sum(each * len(blocks) for each, blocks in list(_pool.items())) > _POOL_BYTES:
-                _pool.clear()  # blocks in use live on in their arrays
-            blocks = _pool.setdefault(size, [])
-            blocks[:] = [*blocks[1 - _BLOCKS_PER_SIZE :], block]
-    return block
+def _new_block(size: int) -> tuple[np.ndarray, int]:
+    block = np.empty(size, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    if size <= _POOL_BYTES // 2:
+        if size + sum(each * len(blocks) for each, blocks in list(_pool.items())) > _POOL_BYTES:
+            _pool.clear()  # blocks in use live on in their arrays
+        blocks = _pool.setdefault(size, [])
+        blocks[:] = [*blocks[1 - _BLOCKS_PER_SIZE :], (block, start)]
+    return block, start

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 import numpy as np
 from llvmlite import ir
@@ -17,6 +18,7 @@ from .codegen.target import Target
 from .codegen.values import Val
 
 _ELEMENTS_PER_THREAD = 1 << 14
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 
 def _generate(module: ir.Module, target: Target, formula: Formula, dtypes: tuple[np.dtype, ...]) -> None:
@@ -27,7 +29,7 @@ def _generate(module: ir.Module, target: Target, formula: Formula, dtypes: tuple
         arguments, task, _ = code.args
         tasks, outer, middle, inner = code.words(arguments, 4)
         strides = [code.words(arguments, 3, 4 + 3 * i) for i in range(len(dtypes))]
-        addresses = code.words(arguments, len(dtypes) + len(results), 4 + 3 * len(dtypes))
+        addresses = code.arrays(arguments, len(dtypes) + len(results), 4 + 3 * len(dtypes))
         total = outer * middle * inner
         share = (total // tasks + 64) // 64 * 64
         position, stop = code.variable(task * share), ((task + 1) * share).at_most(total)
@@ -55,12 +57,12 @@ def _generate(module: ir.Module, target: Target, formula: Formula, dtypes: tuple
 
 
 @lru_cache(maxsize=1024)
-def _kernel(formula: Formula, dtypes: tuple[np.dtype, ...]) -> tuple[Native, list[np.dtype]]:
+def _kernel(formula: Formula, *dtypes: np.dtype) -> tuple[Native, list[np.dtype]]:
     return Library(("map",), _generate, formula, dtypes).task("map"), formula.result_dtypes(dtypes)
 
 
 @lru_cache(maxsize=4096)
-def _layout(shape: Shape, operands: tuple[Shape, ...]) -> list[int] | None:
+def _layout(shape: Shape, *operands: Shape) -> list[int] | None:
     """Three sizes, then three strides for each operand; None if the broadcast needs more than three axes."""
     sizes: list[int] = []
     present: list[list[bool]] = []
@@ -90,12 +92,12 @@ def broadcast(x: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def apply_formula(formula: Formula, operands: Sequence[np.ndarray], shape: Shape) -> list[np.ndarray]:
-    layout = _layout(shape, tuple([x.shape for x in operands]))
+    layout = _layout(shape, *map(_SHAPE, operands))
     if layout is None:
         return apply_formula(formula, [broadcast(x, shape) for x in operands], shape)
-    kernel, dtypes = _kernel(formula, tuple([x.dtype for x in operands]))
+    kernel, dtypes = _kernel(formula, *map(_DTYPE, operands))
     results = [memory.empty(shape, dtype) for dtype in dtypes]
     if size := math.prod(shape):
         tasks = threads.share(size, _ELEMENTS_PER_THREAD)
-        threads.pool().run(kernel, [tasks, *layout, *map(memory.address, (*operands, *results))], tasks)
+        threads.pool().run(kernel, [tasks, *layout, *map(id, operands), *map(id, results)], tasks)
     return results

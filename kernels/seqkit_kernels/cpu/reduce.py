@@ -26,7 +26,7 @@ def _generate_rows(module: ir.Module, target: Target, kind: str, dtype: np.dtype
     total_type, count = _total_type(kind, dtype), 2 * target.lanes(dtype)
     with Code(module, target, "reduce", 3) as code:
         arguments, task, _ = code.args
-        tasks, x, out, rows, width = code.words(arguments, 5)
+        (tasks, rows, width), (x, out) = code.words(arguments, 3), code.arrays(arguments, 2, 3)
         with code.range(rows * task // tasks, rows * (task + 1) // tasks) as row:
             total = RowReduction(code, kind, total_type, count)
 
@@ -42,7 +42,7 @@ def _generate_segments(module: ir.Module, target: Target, kind: str, dtype: np.d
     total_type, count = _total_type(kind, dtype), target.lanes(dtype)
     with Code(module, target, "reduce", 3) as code:
         arguments, task, _ = code.args
-        tasks, x, out, segments, width, offsets = code.words(arguments, 6)
+        (tasks, segments, width), (x, out, offsets) = code.words(arguments, 3), code.arrays(arguments, 3, 3)
         blocks, totals = (width + (_BLOCK - 1)) // _BLOCK, code.stack(_BLOCK)
         with code.range(segments * blocks * task // tasks, segments * blocks * (task + 1) // tasks) as piece:
             segment, first = piece // blocks, piece % blocks * _BLOCK
@@ -79,7 +79,7 @@ def reduce(kind: str, x: np.ndarray) -> np.ndarray:
     if inner != 1 or x.size == 0:
         return pool(kind, x.reshape(outer * n, inner), np.arange(outer + 1, dtype=np.int64) * n)
     out, tasks = memory.empty((outer, 1), x.dtype), min(outer, threads.share(x.size, _ELEMENTS_PER_THREAD))
-    threads.pool().run(_kernel(False, kind, x.dtype), [tasks, memory.address(x), memory.address(out), outer, n], tasks)
+    threads.pool().run(_kernel(False, kind, x.dtype), [tasks, outer, n, id(x), id(out)], tasks)
     return out
 
 
@@ -88,6 +88,6 @@ def pool(kind: str, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     if x.size == 0:
         return np.zeros(shape, x.dtype)
     out, tasks = memory.empty(shape, x.dtype), threads.share(x.size, _ELEMENTS_PER_THREAD)
-    arguments = [tasks, memory.address(x), memory.address(out), *shape, memory.address(offsets)]
+    arguments = [tasks, *shape, id(x), id(out), id(offsets)]
     threads.pool().run(_kernel(True, kind, x.dtype), arguments, tasks)
     return out

@@ -59,19 +59,21 @@ class Call:
 
     def __init__(self, code: Code, layout: Layout, arguments: Val) -> None:
         self.team, self.threads, self.run, self.pool = arguments, *code.words(arguments, 3)
-        words = iter(code.words(arguments, 7 + len(layout.product_dtypes) + layout.given + len(layout.ragged), 3))
-        self.order, self.bounds, self.offsets, self.reverse = (next(words) for _ in range(4))
-        self.scratch, self.scratch_bytes, self.longest = (next(words) for _ in range(3))
-        self.products = {dtype: next(words) for dtype in layout.product_dtypes}
-        self.buffers = [next(words) for _ in range(layout.given)]
-        self.extents = {buffer: next(words) for buffer in layout.ragged}
+        self.reverse, self.scratch_bytes, self.longest, self.count, self.groups = code.words(arguments, 5, 3)
+        self.products = dict(
+            zip(layout.product_dtypes, code.words(arguments, len(layout.product_dtypes), 8), strict=True)
+        )
+        arrays = code.arrays(arguments, 4 + layout.given + len(layout.ragged), 8 + len(self.products))
+        self.order, self.bounds, self.offsets, self.scratch = arrays[:4]
+        self.buffers = arrays[4:][: layout.given]
+        self.extents = dict(zip(layout.ragged, arrays[4 + layout.given :], strict=True))
 
 
 class Chunk(NamedTuple):
-    """`count` slots at one step. `sequences` and `rows` are int64 arrays that say what each slot holds."""
+    """`size` slots at one step. `sequences` and `rows` are int64 arrays that say what each slot holds."""
 
     arguments: Val
-    count: Val
+    size: Val
     sequences: Val
     rows: Val
     window: Val  # the projections of slot 0, and then of the others
@@ -98,14 +100,14 @@ class Step:
         code, buffers = self.code, self.program.buffers
         for x, weight, addend, out in self.layout.projections:
             operands = {buffer: code.stack(WINDOW) for buffer in (x, addend, out) if buffer is not None}
-            with code.range(0, self.chunk.count) as self.slot:
+            with code.range(0, self.chunk.size) as self.slot:
                 self.index = {"step": code.load(self.chunk.rows, self.slot)}
                 for buffer, addresses in operands.items():
                     code.store(self._address(Place(False, buffer)), addresses, self.slot)
             tables = operands[x], 0 if addend is None else operands[addend], operands[out]
             shape = self.buffers[weight], buffers[x].width, buffers[out].width
             code.call(
-                self.call.products[buffers[out].dtype], self.call.team, self.chunk.count, *tables, *shape, backwards
+                self.call.products[buffers[out].dtype], self.call.team, self.chunk.size, *tables, *shape, backwards
             )
 
     @contextmanager
@@ -161,7 +163,7 @@ class Step:
                 code.call(self.call.products[value.dtype], self.call.team, waiting.get(), *tables, *shape, backwards)
                 waiting.set(0)
 
-        with self._slots(0, self.chunk.count), self._rows(value.rows):
+        with self._slots(0, self.chunk.size), self._rows(value.rows):
             for arg, addresses in operands.items():
                 code.store(self._address(self.fusion.place(arg)), addresses, waiting.get())
             waiting.set(waiting.get() + 1)

@@ -20,7 +20,6 @@ from .codegen.code import Code
 from .codegen.jit import Library, Native
 from .codegen.target import Target
 from .codegen.values import Val, intrinsic
-from .memory import address
 
 # The pool's state is one int64 array. Words that different threads write sit on different cache lines.
 _UNCLAIMED, _FINISHED, _BUSY = 0, 16, 32
@@ -133,7 +132,7 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._state = np.zeros(_WORKERS + 2 * size, np.int64)
-        self._address = address(self._state)
+        self._address = self._state.ctypes.data
         self._workers: list[threading.Thread] = []
         self._starting = threading.Lock()
 

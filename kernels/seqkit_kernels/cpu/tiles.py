@@ -18,7 +18,7 @@ _CHAINS = 8  # independent sums that keep two FMA units of latency 4 busy
 
 
 def generate_product(module: ir.Module, target: Target, dtype: np.dtype) -> Code:
-    """product(rows, lefts, addends, outs, left_step, packed, depth, start, width, backwards)
+    """product(rows, lefts, addends, outs, left_step, packed, depth, start, width, backwards, wanted)
 
     For r < rows and start <= n < width:  outs[r][n] = addends[r][n] + sum_k lefts[r][k * left_step] * packed[k, n]
 
@@ -26,6 +26,8 @@ def generate_product(module: ir.Module, target: Target, dtype: np.dtype) -> Code
                           and a row's addend may be its output
     start                 the first column of a panel
     backwards             visit the panels last to first; alternating starts on those still in cache
+    wanted                what to bring into L2 meanwhile: 0 for the next panel, or the address of two records
+                          (address, bytes between rows, bytes in a row) for blocks of `depth` rows
     """
     panel = target.panel(dtype)
     vectors = panel // target.lanes(dtype)
@@ -33,14 +35,14 @@ def generate_product(module: ir.Module, target: Target, dtype: np.dtype) -> Code
     spans = {rows: span for rows in narrow if (span := -(-_CHAINS // (rows * vectors))) > 1}
     wide = {rows: _generate_tile(module, target, dtype, rows, span) for rows, span in spans.items()}
 
-    with Code(module, target, "product", 10) as code:
-        rows, lefts, addends, outs, left_step, packed, depth, start, width, backwards = code.args
+    with Code(module, target, "product", 11) as code:
+        rows, lefts, addends, outs, left_step, packed, depth, start, width, backwards, wanted = code.args
         panels, panel_bytes = (width + (panel - 1)) // panel, depth * (panel * dtype.itemsize)
 
-        def run(tile: Code, row: Val, index: Val, upcoming: Val) -> None:
+        def run(tile: Code, row: Val, index: Val, upcoming: Val, stride: Val | int) -> None:
             offset, weights = row * 8, packed + index * panel_bytes
             addresses = lefts + offset, addends.differs(0).choose(addends + offset, 0), outs + offset
-            code.call(tile, *addresses, left_step, weights, depth, index * panel, width, weights + upcoming)
+            code.call(tile, *addresses, left_step, weights, depth, index * panel, width, upcoming, stride)
 
         # Too few rows to fill the FMA pipelines from one panel: take several at once.
         done = code.variable(start // panel)
@@ -48,7 +50,7 @@ def generate_product(module: ir.Module, target: Target, dtype: np.dtype) -> Code
             with code.when(rows.equals(count)):
                 with code.range(0, groups := (panels - done.get()) // span) as turn:
                     index = done.get() + (backwards > 0).choose(groups - 1 - turn, turn) * span
-                    run(wide[count], code.constant(0), index, code.constant(0))
+                    run(wide[count], code.constant(0), index, packed, 0)
                 done.set(done.get() + groups * span)
 
         # Tiles of nearly equal height, since 4 + 4 rows run faster than 6 + 2.
@@ -57,13 +59,23 @@ def generate_product(module: ir.Module, target: Target, dtype: np.dtype) -> Code
         with code.range(first := done.get(), panels) as turn, code.range(0, tiles) as tile:
             index = (backwards > 0).choose(panels - 1 - turn + first, turn)
             height = (tile < taller).choose(short + 1, short)
-            # Each tile brings a part of the next panel into L2, so that weights from further off arrive unnoticed.
-            part = tile * depth * _LINE
-            upcoming = (backwards > 0).choose(part - panel_bytes, part + panel_bytes)
-            upcoming = ((part < panel_bytes) & (turn + 1 < panels)).choose(upcoming, 0)
+            # Each tile prefetches `depth` cache lines, so that data from further off arrive unnoticed.
+            part, following = tile * depth * _LINE, (backwards > 0).choose(index - 1, index + 1)
+            needed = (part < panel_bytes) & (turn + 1 < panels)
+            upcoming = code.variable(needed.choose(packed + following * panel_bytes + part, packed))
+            stride = code.variable(needed.choose(code.constant(_LINE), 0))
+            with code.when(wanted.differs(0)):
+                column = (turn * tiles + tile) * _LINE
+                stride.set(0)
+                for record in (0, 3):
+                    address, row_step, row_bytes = code.words(wanted, 3, record)
+                    with code.when((column >= 0) & (column < row_bytes)):
+                        upcoming.set(address + column)
+                        stride.set(row_step)
+                    column -= row_bytes
             for count, function in narrow.items():
                 with code.when(height.equals(count)):
-                    run(function, tile * short + tile.at_most(taller), index, upcoming)
+                    run(function, tile * short + tile.at_most(taller), index, upcoming.get(), stride.get())
     return code
 
 
@@ -71,8 +83,8 @@ def _generate_tile(module: ir.Module, target: Target, dtype: np.dtype, rows: int
     """`rows` rows by `span` panels from column `first`, with every sum in a register throughout."""
     count, panel = target.lanes(dtype), target.panel(dtype)
     columns = range(0, span * panel, count)
-    with Code(module, target, f"tile_{rows}x{span}", 9) as code:
-        lefts, addends, outs, left_step, weights, depth, first, width, upcoming = code.args
+    with Code(module, target, f"tile_{rows}x{span}", 10) as code:
+        lefts, addends, outs, left_step, weights, depth, first, width, upcoming, stride = code.args
         sums = [[code.variable(code.constant(0, dtype, count)) for _ in columns] for _ in range(rows)]
         whole = first + span * panel <= width
 
@@ -94,7 +106,7 @@ def _generate_tile(module: ir.Module, target: Target, dtype: np.dtype, rows: int
 
         def accumulate(k: Val) -> None:
             if span == 1:
-                code.prefetch(upcoming, k * _LINE)
+                code.prefetch(upcoming, k * stride)
             right = [code.load(panels[c // panel], k * panel + c % panel, dtype, Lanes(count)) for c in columns]
             for source, row in zip(sources, sums, strict=True):
                 left = code.load(source, k * left_step, dtype).splat(count)

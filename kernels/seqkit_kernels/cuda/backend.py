@@ -14,6 +14,7 @@ class CudaBackend:
         self.name, self.device = driver.name, Device(driver)
         self.to_native, self.from_native = driver.export, driver.adopt
         self.from_host, self.to_host, self.empty = self.device.upload, self.device.download, self.device.empty
+        self.zeros = partial(pointwise.zeros, self.device)
         self.map = partial(pointwise.apply_formula, self.device)
         self.reduce, self.pool = partial(reduce.reduce, self.device), partial(reduce.pool, self.device)
         self.gather, self.top_k = partial(indexing.gather, self.device), partial(indexing.top_k, self.device)

@@ -1,6 +1,7 @@
 """Hoist what no memory feeds to before the loop, and sink what feeds no memory to after it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..._primitives.dense import Broadcast, Detach, Map, Reshape
@@ -24,6 +25,12 @@ class Plan:
     static: frozenset[int]  # values with an item per sequence, which `per_step` and `after` must repeat
     obstacles: list[tuple[Node, str]]  # what keeps the loop from being fused
     kernels: dict[Any, Any] = field(default_factory=dict)  # by device and the gradients wanted
+
+    @cached_property
+    def loop_inputs(self) -> list[int] | None:
+        """If the loop is the whole plan, the position of each of its inputs among the block's."""
+        whole = not (self.per_sequence or self.per_step or self.after) and self.loop.outputs == self.block.outputs
+        return [self.block.inputs.index(number) for number in self.loop.inputs] if whole and self.loop.results else None
 
 
 def _is_projection(block: Block, node: Node, phase: dict[int, Phase]) -> bool:

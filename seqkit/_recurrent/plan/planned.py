@@ -2,7 +2,7 @@
 
 from functools import cached_property, lru_cache
 
-from ..graph import Block
+from ..graph import Block, needed_for
 from .partition import Plan, partition
 from .regroup import regroup
 
@@ -11,7 +11,8 @@ class Planned:
     """A block and, once a path other than "reference" asks for it, its plan."""
 
     def __init__(self, block: Block) -> None:
-        self.block = block
+        self.block = block._replace(nodes=needed_for(block.nodes, block.results))
+        self.dtypes = [block.specs[number].dtype for number in block.inputs]
 
     @cached_property
     def plan(self) -> Plan:

@@ -1,21 +1,22 @@
 """A block as one native loop: its buffers are allocated here, and the back end does the rest."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from operator import attrgetter
 
 from seqkit_kernels.backend import Backend
-from seqkit_kernels.formula import BOOL
+from seqkit_kernels.formula import BOOL, INT64
 from seqkit_kernels.segments import Segments
 
 from ..._core import lod
 from ..._core.lod import LoD
 from ..._core.mode import mode
-from ..._core.tensor import LoDTensor
+from ..._core.tensor import LoDTensor, zero
 from ..._primitives.indexing import CheckIds
 from ..graph import Block
 from ..plan.lower import Lowered
 from .schedule import Schedule
+
+_DATA = attrgetter("_data")
 
 
 class CompiledLoop:
@@ -23,59 +24,55 @@ class CompiledLoop:
         self._block, self._backend, self._lowered = block, backend, Lowered(block)
         self._loop = backend.compile_loop(self._lowered.program)
         first = len(block.steps + block.statics)
-        self._memories = [(i, block.specs[number].shape[1:]) for i, number in enumerate(block.memories, first)]
-        self._outputs = [block.specs[number] for number in block.outputs]
+        self._memories = [
+            (i, block.specs[number].shape[1:], zero(block.specs[number].dtype, backend))
+            for i, number in enumerate(block.memories, first)
+        ]
+        self._outputs = [(spec.shape[1:], spec.dtype, spec.lod) for spec in map(block.specs.__getitem__, block.outputs)]
+        self._totals = [
+            (block.specs[value].shape[1:], block.specs[value].dtype, None if like is None else block.inputs.index(like))
+            for value, like in block.totals
+        ]
         self._ragged = [i for i, buffer in enumerate(self._lowered.program.buffers) if buffer.ragged]
 
     def __call__(
         self, schedule: Schedule, inputs: Sequence[LoDTensor]
     ) -> tuple[list[LoDTensor], list[LoDTensor], list[LoDTensor]]:
         """The outputs, final memories and totals. Nothing goes on the tape."""
-        block, kernels, lowered, steps, wrap = (
-            self._block,
-            self._backend,
-            self._lowered,
-            schedule.steps,
-            LoDTensor._wrap,
-        )
+        kernels, lowered, steps, wrap = self._backend, self._lowered, schedule.steps, LoDTensor._wrap
         for pair in lowered.agreements:
             self._check_lengths(pair, inputs, steps)
 
-        tensors, finals = list(inputs), []
-        for position, row_shape in self._memories:
-            tensors[position] = wrap(kernels, kernels.broadcast(inputs[position]._data, (steps.count, *row_shape)))
+        tensors, finals, outputs, totals = list(inputs), [], [], []
+        for position, row_shape, zeros in self._memories:
+            init, shape = inputs[position], (steps.count, *row_shape)
+            data = kernels.zeros(shape, init._dtype) if init is zeros else kernels.broadcast(init._data, shape)
+            tensors[position] = wrap(kernels, data)
             finals.append(tensors[position])
-        outputs = []
-        for shape, dtype, symbolic in self._outputs:
+        for row_shape, dtype, symbolic in self._outputs:
             rows = self._per_step(lowered.carriers[symbolic], inputs, steps) if symbolic else None
-            data = kernels.empty(((rows or steps).total, *shape[1:]), dtype)
-            outputs.append(wrap(kernels, data, LoD((rows,)) if rows else None))
-        totals = []
-        for value, like in block.totals:
-            shape, dtype, _ = block.specs[value]
-            structure = None if like is None else inputs[block.inputs.index(like)]._lod
-            shape = (structure.levels[0].total if structure else steps.count, *shape[1:])
-            totals.append(wrap(kernels, kernels.broadcast(kernels.from_host(np.zeros((), dtype)), shape), structure))
-        tensors += outputs + totals
+            outputs.append(
+                wrap(kernels, kernels.empty(((rows or steps).total, *row_shape), dtype), rows and LoD((rows,)))
+            )
+        for row_shape, dtype, like in self._totals:
+            structure = None if like is None else inputs[like]._lod
+            shape = (structure.levels[0].total if structure else steps.count, *row_shape)
+            totals.append(wrap(kernels, kernels.zeros(shape, dtype), structure))
         if steps.total == 0:
             return outputs, finals, totals
 
-        buffers = [x._data for x in tensors] + [kernels.empty((steps.count,), BOOL) for _ in block.stop]
-        reports = []
+        tensors += outputs + totals
+        buffers, reports = list(map(_DATA, tensors)), []
+        if self._block.stop:
+            buffers.append(kernels.empty((steps.count,), BOOL))
         for extra in lowered.extras:
             if isinstance(extra, CheckIds):
-                buffers.append(kernels.from_host(np.zeros(2, np.int64)))
+                buffers.append(kernels.zeros((2,), INT64))
                 reports.append((extra, buffers[-1]))
             else:
                 buffers.append(inputs[extra[0]]._packed(extra[1]))
-        self._loop(
-            steps,
-            buffers,
-            [tensors[i]._lod.levels[0] for i in self._ragged],
-            schedule.reverse,
-            schedule.path,
-            mode.fast,
-        )
+        extents = [tensors[i]._lod.levels[0] for i in self._ragged] if self._ragged else ()
+        self._loop(steps, buffers, extents, schedule.reverse, schedule.path, mode.fast)
         for check, report in reports:
             failed, index = kernels.to_host(report)
             if failed:

@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from operator import attrgetter
+from typing import Any
 
 from seqkit_kernels.backend import Backend
 from seqkit_kernels.segments import Segments
 
 from ..._core import tape
 from ..._core.mode import FLOAT32, using
-from ..._core.op import Gradients, Spec, spec_of
-from ..._core.tensor import LoDTensor, constant
-from ..._primitives.dense import zeros
+from ..._core.op import Gradients
+from ..._core.tensor import LoDTensor, zero
 from ..._primitives.indexing import take
 from ..graph import Block, Values, evaluate
 from ..plan.differentiate import differentiate
 from .compiled import CompiledLoop
 from .schedule import Results, Schedule
+
+_SPEC = attrgetter("_shape", "_dtype", "_lod")
 
 
 class FusedLoop:
@@ -25,6 +28,8 @@ class FusedLoop:
         self._block, self._backend = block, backend
         self._backward = differentiate(block, wanted, backend) if any(wanted) else None
         self._written = block.outputs + (self._backward.saved if self._backward else ())
+        places = {number: place for place, number in enumerate(block.inputs + self._written)}
+        self._kept = {n: places[source] for n, source in self._backward.from_forward.items()} if self._backward else {}
         self._forward_loop = CompiledLoop(block._replace(outputs=self._written), backend)
 
     @cached_property
@@ -39,27 +44,31 @@ class FusedLoop:
             steps = Segments(finals[0].numpy()[:, 0].copy())
             items = schedule.steps.offsets[steps.seq_ids] + steps.positions
             written, schedule = [take(y, items) for y in written], schedule._replace(steps=steps)
-        results = written[: len(block.outputs)] + finals
-        if self._backward is not None:
-            known = dict(zip(block.inputs + self._written, [*inputs, *written], strict=True))
-            kept = {number: known[source] for number, source in self._backward.from_forward.items()}
-            rule = partial(self._gradients, schedule, kept, [spec_of(y) for y in results])
-            results = tape.record("a recurrent block", rule, inputs, results)
-        return Results(results[: len(block.outputs)], results[len(block.outputs) :], schedule.steps)
+        count = len(block.outputs)
+        if self._backward is None:
+            return Results(written, finals, schedule.steps)
+        results, known = written[:count] + finals, [*inputs, *written]
+        kept = dict(zip(self._kept, map(known.__getitem__, self._kept.values()), strict=True))
+        rule = partial(self._gradients, schedule, kept, list(map(_SPEC, results)))
+        results = tape.record("a recurrent block", rule, inputs, results)
+        return Results(results[:count], results[count:], schedule.steps)
 
-    def _gradients(self, schedule: Schedule, kept: Values, specs: list[Spec], *dys: LoDTensor | None) -> Gradients:
+    def _gradients(self, schedule: Schedule, kept: Values, specs: list[Any], *dys: LoDTensor | None) -> Gradients:
         assert self._backward is not None
         backward, loop = self._backward, self._backward.loop
-        values, some = kept | backward.constants, next(dy for dy in dys if dy is not None)
+        values = kept | backward.constants
         with using(float=FLOAT32):
             for number, position in backward.from_cotangent.items():
                 dy, (shape, dtype, structure) = dys[position], specs[position]
-                if dy is None:
-                    zero = constant(0, dtype, some)
-                    dy = zero if number in loop.memories else zeros(shape, zero)._alias(structure, None)
+                if dy is None and number in loop.memories:
+                    dy = zero(dtype, self._backend)
+                elif dy is None:
+                    dy = LoDTensor._wrap(self._backend, self._backend.zeros(shape, dtype), structure)
                 values[number] = dy
-            inputs = [values[number] for number in loop.inputs]
-            outputs, finals, totals = self._backward_loop(schedule._replace(reverse=not schedule.reverse), inputs)
+            inputs = list(map(values.__getitem__, loop.inputs))
+            outputs, finals, totals = self._backward_loop(
+                Schedule(schedule.steps, not schedule.reverse, schedule.path), inputs
+            )
             values.update(zip(loop.outputs + loop.memories + backward.totals, outputs + finals + totals, strict=True))
             evaluate(backward.tail, values)
-        return [None if number is None else values[number] for number in backward.gradients]
+        return list(map(values.get, backward.gradients))  # type: ignore[arg-type]  # None stays None

@@ -1,6 +1,7 @@
 """Carrying out a plan: hoisted ops on the tape, then the loop, then sunk ops on the tape."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from seqkit_kernels.segments import Segments
 
@@ -12,6 +13,8 @@ from ..plan import Plan
 from .fused import FusedLoop
 from .schedule import Results, Schedule
 from .stepwise import run_stepwise
+
+_EDGE = attrgetter("_edge")
 
 
 class _AllSteps(dict[int, LoDTensor]):
@@ -26,23 +29,28 @@ class _AllSteps(dict[int, LoDTensor]):
         return self[number]
 
 
+def _run_loop(plan: Plan, schedule: Schedule, inputs: Sequence[LoDTensor]) -> Results:
+    if plan.obstacles:
+        return run_stepwise(plan.loop, schedule, inputs)
+    key = inputs[0]._backend, tuple(map(bool, map(_EDGE, inputs))) if mode.recording else ()
+    fused = plan.kernels.get(key)
+    if fused is None:
+        fused = plan.kernels[key] = FusedLoop(plan.loop, *key)
+    return fused(schedule, inputs)
+
+
 def run_plan(plan: Plan, schedule: Schedule, inputs: Sequence[LoDTensor]) -> Results:
+    if plan.loop_inputs is not None:
+        return _run_loop(plan, schedule, list(map(inputs.__getitem__, plan.loop_inputs)))
     loop, values = plan.loop, dict(zip(plan.block.inputs, inputs, strict=True))
     evaluate(plan.per_sequence, values)
     all_steps = _AllSteps(plan, values, schedule.steps)
     evaluate(plan.per_step, all_steps)
 
-    backend, finals = inputs[0]._backend, list[LoDTensor]()
+    finals: list[LoDTensor] = []
     if loop.results:
         inputs = [all_steps[n] for n in loop.steps] + [values[n] for n in loop.statics + loop.memories + loop.shared]
-        if plan.obstacles:
-            outputs, finals, all_steps.steps = run_stepwise(loop, schedule, inputs)
-        else:
-            wanted = tuple([x._edge is not None for x in inputs]) if mode.recording else ()
-            fused = plan.kernels.get((backend, wanted))
-            if fused is None:
-                fused = plan.kernels[backend, wanted] = FusedLoop(loop, backend, wanted)
-            outputs, finals, all_steps.steps = fused(schedule, inputs)
+        outputs, finals, all_steps.steps = _run_loop(plan, schedule, inputs)
         all_steps.update(zip(loop.outputs, outputs, strict=True))
 
     evaluate(plan.after, all_steps)

@@ -139,6 +139,14 @@ class Code:
     def words(self, address: Val, count: int, first: int = 0) -> list[Val]:
         return [self.load(address, first + i) for i in range(count)]
 
+    def arrays(self, address: Val, count: int, first: int = 0) -> list[Val]:
+        """Where the data of NumPy arrays start, from words that hold their `id()`s.
+
+        Python would take a microsecond to find each, and a recurrent call has dozens. NumPy's ABI puts the
+        pointer right after the object header.
+        """
+        return [self.load(array + object.__basicsize__) for array in self.words(address, count, first)]
+
     def record(self, *words: Operand) -> Val:
         """The address of these int64s, on the stack."""
         address = self.stack(len(words))
