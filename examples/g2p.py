@@ -83,6 +83,15 @@ def load_lexicon() -> dict[str, list[Pronunciation]]:
     }
 
 
+def split(
+    lexicon: dict[str, list[Pronunciation]], most_words: int | None, rng: np.random.Generator
+) -> tuple[list[tuple[str, Pronunciation]], list[str]]:
+    """The pairs to train on, and the words to hold out: those whose CRC-32 is divisible by 10."""
+    words = rng.permutation(list(lexicon))[:most_words].tolist()
+    pairs = [(word, phones) for word in words if zlib.crc32(word.encode()) % 10 for phones in lexicon[word]]
+    return pairs, [word for word in words if zlib.crc32(word.encode()) % 10 == 0]
+
+
 def one_cycle(progress: float) -> float:
     """The share of the peak learning rate: up for the first 30% of training and then down, along cosines."""
     if progress < 0.3:
@@ -120,9 +129,7 @@ def main() -> None:
     sk.seed(args.seed)
     rng, lexicon, model = np.random.default_rng(args.seed), load_lexicon(), Speller(args.device)
 
-    words = rng.permutation(list(lexicon))[: args.words].tolist()
-    held_out = [word for word in words if zlib.crc32(word.encode()) % 10 == 0]
-    pairs = [(word, phones) for word in words if zlib.crc32(word.encode()) % 10 for phones in lexicon[word]]
+    pairs, held_out = split(lexicon, args.words, rng)
     if not held_out or not pairs:
         parser.error(f"--words {args.words} leaves nothing to train on or nothing to hold out; give more")
     print(f"training on {len(pairs)} pronunciations; {len(held_out)} words held out", flush=True)

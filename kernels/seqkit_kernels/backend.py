@@ -85,7 +85,10 @@ class Backend(Protocol):
         """Each result of `formula`, element by element, with the operands broadcast to `shape`."""
 
     def reduce(self, kind: str, x: Array) -> Array:
-        """The "sum", "max" or "min" over axis 1 of `[outer, n, inner]`, as `[outer, inner]`; zeros if n is 0."""
+        """The "sum", "max" or "min" over axis 1 of `[outer, n, inner]`, as `[outer, inner]`; zeros if n is 0.
+
+        If `inner` is 1 there is also the Euclidean "norm", whose squares do not overflow float32.
+        """
 
     def pool(self, kind: str, x: Array, segments: Segments) -> Array:
         """The "sum", "max", "min", "first" or "last" of each segment of `[rows, W]`; zeros for an empty one."""

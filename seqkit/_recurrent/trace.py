@@ -119,7 +119,7 @@ class Trace:
                 _inferred[key] = known
         specs, node = known
         self.nodes.append(node)
-        return list(map(self.symbol, specs)) if type(specs) is list else self.symbol(specs)
+        return list(map(self.symbol, specs)) if isinstance(specs, list) else self.symbol(specs)
 
     def release(self) -> None:
         """Drop the references to symbols, which point back here, so that no cycle keeps tensors alive."""

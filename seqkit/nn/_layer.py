@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -134,20 +134,11 @@ class Layer:
         setattr(self, name, parameter)
         return parameter
 
-    def _members(self, prefix: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Layer | Parameter]]:
+    def _members(self) -> list[tuple[str, Layer | Parameter]]:
         """Every parameter and sublayer once, under the first dotted name that leads to it."""
-        seen = {id(self)} if seen is None else seen
-        pending = [(prefix + name, value) for name, value in reversed(vars(self).items())]
-        while pending:
-            name, value = pending.pop()
-            if isinstance(value, Layer | Parameter | list | tuple | dict) and id(value) not in seen:
-                seen.add(id(value))
-                if isinstance(value, Layer | Parameter):
-                    yield name, value
-                    yield from value._members(f"{name}.", seen) if isinstance(value, Layer) else ()
-                else:
-                    items = value.items() if isinstance(value, dict) else enumerate(value)
-                    pending += reversed([(f"{name}.{key}", item) for key, item in items])
+        found: list[tuple[str, Layer | Parameter]] = []
+        _collect(vars(self).items(), "", {id(self)}, found)
+        return found
 
     def _layers(self) -> dict[str, Layer]:
         return {"": self} | {name: member for name, member in self._members() if isinstance(member, Layer)}
@@ -197,7 +188,7 @@ class Layer:
     def zero_grad(self) -> None:
         """Forget every parameter's gradient."""
         for parameter in self.parameters():
-            parameter.zero_grad()
+            parameter.grad = None
 
     def train(self, training: bool = True) -> Self:
         """Put this layer and its sublayers in training mode, in which dropout acts."""
@@ -262,6 +253,23 @@ class Layer:
                 "Make a [T] tensor [T, 1] with ops.reshape, and pass several inputs as separate arguments."
             )
         return shape[-1]
+
+
+_HOLDERS = (Parameter, Layer, list, tuple, dict)
+_BOOKKEEPING = {"_input_shapes", "_loaded", "output_shapes"}
+
+
+def _collect(items: Iterable[tuple[Any, Any]], prefix: str, seen: set[int], found: list[Any]) -> None:
+    for key, value in items:
+        if isinstance(value, _HOLDERS) and id(value) not in seen and key not in _BOOKKEEPING:
+            seen.add(id(value))
+            if isinstance(value, Parameter):
+                found.append((f"{prefix}{key}", value))
+            elif isinstance(value, Layer):
+                found.append((f"{prefix}{key}", value))
+                _collect(vars(value).items(), f"{prefix}{key}.", seen, found)
+            else:
+                _collect(value.items() if isinstance(value, dict) else enumerate(value), f"{prefix}{key}.", seen, found)
 
 
 def members_of(who: str, model: Any) -> Layer:

@@ -1,5 +1,6 @@
 """Gradient clipping."""
 
+import math
 from typing import Any
 
 from seqkit_kernels import formula as f
@@ -12,7 +13,13 @@ from .._core.tensor import LoDTensor
 from .._primitives.dense import Map
 from ..nn._layer import members_of
 
-_square = Map("square", lambda x: f.cast(x, FLOAT64) * x)  # exploding float32 gradients overflow when squared
+_scale = Map("clip_grad_norm", lambda norm, most: f.select(norm > most, most / norm, 1))
+_SCALED = f.Formula(lambda gradient, scale: gradient * scale)
+
+
+def _norm(x: LoDTensor) -> LoDTensor:
+    """`[1, 1]`."""
+    return x._wrap(x._backend, x._backend.reduce("norm", x._data.reshape(1, math.prod(x._shape), 1)))
 
 
 def clip_grad_norm(model: Any, max_norm: float) -> LoDTensor:
@@ -23,10 +30,17 @@ def clip_grad_norm(model: Any, max_norm: float) -> LoDTensor:
     max_norm = number("clip_grad_norm", "max_norm", max_norm)
     leaves = [leaf for p in members_of("clip_grad_norm", model).parameters() if (leaf := p._leaf())]
     gradients = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
+    if not gradients:
+        return LoDTensor(FLOAT64.type(0))
     with no_grad():
-        squares = [ops.sum(_square(gradient)).to(gradients[0][1].device) for _, gradient in gradients]
-        norm = ops.sqrt(ops.sum(ops.stack(squares))) if squares else LoDTensor(FLOAT64.type(0))
-        scale = ops.where(norm > max_norm, max_norm / norm, 1.0)
-        for leaf, gradient in gradients:
-            leaf.grad = tape.as_gradient(gradient * scale.astype(gradient.dtype).to(gradient.device), None)
+        norms = [_norm(gradient)._moved(gradients[0][1]._backend) for _, gradient in gradients]
+        if len({each._dtype for each in norms}) > 1:
+            norms = [each.astype(FLOAT64) for each in norms]
+        norm = ops.reshape(_norm(ops.concat(norms).astype(FLOAT64)), ())
+        scale = _scale(norm, max_norm)
+        scales = {(k, dtype): scale.astype(dtype)._moved(k) for k, dtype in {(g._backend, g._dtype) for _, g in gradients}}
+    for leaf, gradient in gradients:
+        kernels = gradient._backend
+        (scaled,) = kernels.map(_SCALED, [gradient._data, scales[kernels, gradient._dtype]._data], gradient._shape)
+        leaf.grad = tape.as_gradient(gradient._wrap(kernels, scaled), None)
     return norm

@@ -48,6 +48,7 @@ class _Optimizer:
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""
+        settings: dict[tuple[Any, ...], list[Array]] = {}
         for parameter in self._model.parameters():
             if (gradient := parameter.grad) is not None:
                 kernels, dtype = parameter._backend, parameter.dtype
@@ -59,8 +60,9 @@ class _Optimizer:
                     moments = [kernels.from_host(state.backend.to_host(m).astype(dtype)) for m in state.moments]
                     state.backend, state.moments = kernels, moments
                 state.steps += 1
-                settings = [kernels.from_host(np.array(value, dtype)) for value in self._settings(state.steps)]
-                operands = [parameter._data, gradient._data, *state.moments, *settings]
+                if (key := (kernels, dtype, state.steps)) not in settings:
+                    settings[key] = [kernels.from_host(np.array(value, dtype)) for value in self._settings(state.steps)]
+                operands = [parameter._data, gradient._data, *state.moments, *settings[key]]
                 values, *state.moments = kernels.map(self._rule, operands, parameter.shape)
                 parameter._replace(values)
 

@@ -109,6 +109,8 @@ def test_reductions_in_several_stages(kernels, rng, dtype):
     for shape in [(2, 4097, 1), (2, 129, 3), (1, 128 * 128 + 1, 2)]:
         x = whole_numbers(rng, shape, dtype)
         np.testing.assert_array_equal(kernels.reduce("sum", x), x.sum(1), strict=True)
+        norms = kernels.reduce("norm", x[:, :, :1] * 1e30)
+        np.testing.assert_allclose(norms, np.linalg.norm(x[:, :, :1], axis=1) * 1e30, rtol=1e-6)
         x[-1, -1] = 99
         np.testing.assert_array_equal(kernels.reduce("max", x), x.max(1), strict=True)
 

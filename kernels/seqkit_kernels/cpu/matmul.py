@@ -16,7 +16,7 @@ from .tiles import generate_product
 WORK_PER_THREAD = 1 << 18  # multiply-adds, some 6 microseconds; less is not worth handing over
 _STREAMING_ROWS = 8  # reading weights from L2 takes as long as multiplying this many rows by them
 _ROW_BLOCK = 48  # rows that reuse a panel while it is in L1
-_OUTER_DEPTH, _OUTER_ROWS, _OUTER_COLUMNS = 96, 256, 256  # the blocks of x.T @ y; all three fit in 512 KB of L2
+_OUTER_DEPTH, _OUTER_ROWS, _OUTER_COLUMNS = 256, 256, 128  # the blocks of x.T @ y: the best of eight tried on Skylake
 
 
 class PackedMatrix(np.ndarray):
@@ -39,26 +39,47 @@ def _part(total: Val, index: Val, parts: Val, grain: int = 1) -> tuple[Val, Val]
     return start, (grains * (index + 1) // parts * grain).at_most(total) - start
 
 
-def _generate_packing(module: ir.Module, target: Target, dtype: np.dtype) -> Code:
-    """Packs the `[depth, width]` matrix whose element (k, n) is `source[k * by_row + n * by_column]`."""
-    panel, count = target.panel(dtype), target.lanes(dtype)
-    with Code(module, target, "pack_block", 6) as code:
+def _generate_packing(module: ir.Module, target: Target, dtype: np.dtype, panel: int) -> Code:
+    """Packs the `[depth, width]` matrix whose element (k, n) is `source[k * by_row + n * by_column]`.
+
+    One of the two strides is 1.
+    """
+    count = target.lanes(dtype)
+    with Code(module, target, f"pack_{panel}", 6) as code:
         source, by_row, by_column, depth, width, out = code.args
-        whole = by_column.equals(1).choose(width // panel * panel, 0)
-        with code.range(0, depth) as k, code.range(0, whole, panel) as first:
-            for column in range(0, panel, count):
-                vector = code.load(source, k * by_row + first + column, dtype, Lanes(count))
-                code.store(vector, out, first * depth + k * panel + column)
-        with code.range(whole, width, panel) as first, code.range(0, depth) as k:
-            for column in range(panel):
-                element = code.load(source, k * by_row + (first + column).at_most(width - 1) * by_column, dtype)
-                code.store((first + column < width).choose(element, 0), out, first * depth + k * panel + column)
+        padded, whole = (width + (panel - 1)) // panel * panel, width // panel * panel
+
+        def put(vector: Val, k: Val, column: Val) -> None:
+            code.store(vector, out, column // panel * panel * depth + k * panel + column % panel)
+
+        with code.when(by_column.equals(1)), code.range(0, depth) as k:
+            with code.range(0, whole, panel) as first:
+                for column in range(0, panel, count):
+                    vector = code.load(source, k * by_row + first + column, dtype, Lanes(count))
+                    code.store(vector, out, first * depth + k * panel + column)
+            with code.range(whole, padded, count) as at:
+                put(code.load(source, k * by_row + at, dtype, code.first_lanes(width - at, count)), k, at)
+        if panel == count:  # only x.T @ y uses strips, and it transposes nothing
+            return code
+
+        # A transposed source goes a square at a time: log2(count) rounds of interleaving turn rows into columns.
+        with code.when(by_column.differs(1)), code.range(0, padded, count) as at, code.range(0, depth, count) as k:
+            vectors = [
+                code.load(source, (at + i) * by_column + k, dtype, code.first_lanes((at + i < width).choose(depth - k, 0), count))
+                for i in range(count)
+            ]
+            for _ in range(count.bit_length() - 1):
+                vectors = [half for a, b in zip(vectors, vectors[count // 2 :], strict=False) for half in a.interleave(b)]
+            for i, vector in enumerate(vectors):
+                with code.when(k + i < depth):
+                    put(vector, k + i, at)
     return code
 
 
 def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
-    product, pack_block = generate_product(module, target, dtype), _generate_packing(module, target, dtype)
-    panel, size = target.panel(dtype), dtype.itemsize
+    panel, strip, size = target.panel(dtype), target.lanes(dtype), dtype.itemsize
+    product = generate_product(module, target, dtype)
+    pack_block, pack_strips = (_generate_packing(module, target, dtype, width) for width in (panel, strip))
 
     with Code(module, target, "columns_of_product", 3) as part:
         parts, rows, lefts, addends, outs, packed, depth, width, backwards = part.words(part.args[0], 9)
@@ -101,23 +122,23 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
     with Code(module, target, "outer", 3) as code:
         row_parts, column_parts, depth, rows, width = code.words(code.args[0], 5)
         x, y, out, scratch = code.arrays(code.args[0], 4, 5)
-        top, height = _part(rows, code.args[1] // column_parts, row_parts, panel)
+        top, height = _part(rows, code.args[1] // column_parts, row_parts, strip)
         first, columns = _part(width, code.args[1] % column_parts, column_parts, panel)
         packed_x = scratch + code.args[2] * (_OUTER_DEPTH * (_OUTER_ROWS + _OUTER_COLUMNS) * size)
         packed_y = packed_x + _OUTER_DEPTH * _OUTER_ROWS * size
         lefts, outs = code.stack(_OUTER_ROWS), code.stack(_OUTER_ROWS)
         with code.range(0, depth, _OUTER_DEPTH) as k:
             block = (depth - k).at_most(_OUTER_DEPTH)
-            code.call(pack_block, x + (k * rows + top) * size, rows, 1, block, height, packed_x)
+            code.call(pack_strips, x + (k * rows + top) * size, rows, 1, block, height, packed_x)
             code.call(pack_block, y + (k * width + first) * size, width, 1, block, columns, packed_y)
             with code.range(0, height) as i:
-                code.store(packed_x + (i // panel * panel * block + i % panel) * size, lefts, i)
+                code.store(packed_x + (i // strip * strip * block + i % strip) * size, lefts, i)
                 code.store(out + ((top + i) * width + first) * size, outs, i)
             more, later = k + _OUTER_DEPTH < depth, k + _OUTER_DEPTH
             next_y = y + (later * width + first) * size, width * size, more.choose(columns * size, 0)
             next_x = x + (later * rows + top) * size, rows * size, more.choose(height * size, 0)
             tables, wanted = (lefts, (k > 0).choose(outs, 0), outs), code.record(*next_y, *next_x)
-            code.call(product, height, *tables, panel, packed_y, block, 0, columns, 0, wanted)
+            code.call(product, height, *tables, strip, packed_y, block, 0, columns, 0, wanted)
 
 
 @cache

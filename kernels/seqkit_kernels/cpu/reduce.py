@@ -19,7 +19,7 @@ _BLOCK = 512  # columns whose running totals stay in L1 while a segment's rows s
 
 def _total_type(kind: str, dtype: np.dtype) -> np.dtype:
     """A loss or a bias gradient adds millions of terms, which a float32 total would start to drop."""
-    return np.dtype(np.float64) if kind == "sum" and dtype.kind == "f" else dtype
+    return np.dtype(np.float64) if kind in ("sum", "norm") and dtype.kind == "f" else dtype
 
 
 def _generate_rows(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
@@ -28,13 +28,14 @@ def _generate_rows(module: ir.Module, target: Target, kind: str, dtype: np.dtype
         arguments, task, _ = code.args
         (tasks, rows, width), (x, out) = code.words(arguments, 3), code.arrays(arguments, 2, 3)
         with code.range(rows * task // tasks, rows * (task + 1) // tasks) as row:
-            total = RowReduction(code, kind, total_type, count)
+            total = RowReduction(code, "sum" if kind == "norm" else kind, total_type, count)
 
             def body(column: Val, lanes: Lanes) -> None:
-                total.include(code.load(x, row * width + column, dtype, lanes).cast(total_type), lanes)
+                term = code.load(x, row * width + column, dtype, lanes).cast(total_type)
+                total.include(term * term if kind == "norm" else term, lanes)
 
             code.columns(width, count, body)
-            code.store(total.result().cast(dtype), out, row)
+            code.store((total.result().call("sqrt") if kind == "norm" else total.result()).cast(dtype), out, row)
 
 
 def _generate_segments(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:

@@ -175,6 +175,7 @@ class Step:
         members = {number: self.values[number] for number in sweep.values}
         dtypes = [self.values[number].dtype for number in (*members, *(write.value for write in sweep.writes))]
         count = min(map(code.target.lanes, [dtype for dtype in dtypes if dtype.kind == "f"] or dtypes))
+        count *= 2 if sweep.width >= 2 * count else 1  # two chains of activations overlap; 5 to 10% of a small cell
 
         def clear_pools(column: Val, lanes: Lanes) -> None:
             for number, value in members.items():
@@ -202,6 +203,7 @@ class Step:
             value, address = self.values[number], self._address(self.fusion.place(number))
             if value.width == 1:
                 return code.load(address, 0, value.dtype).splat(lanes.size)
+            self._prefetch(self.fusion.place(number), column, lanes)
             return code.load(address, column, value.dtype, lanes)
 
         for number in sweep.values:
@@ -223,6 +225,17 @@ class Step:
             if write.add:
                 result += code.load(address, column, result.dtype, lanes)
             code.store(result, address, column, lanes)
+            self._prefetch(write.place, column, lanes)
+
+    def _prefetch(self, place: Place, column: Val, lanes: Lanes) -> None:
+        """The same columns of the next step's row. Hardware cannot follow a stream for each buffer and sequence."""
+        if not place.scratch and place.owner < self.layout.given:
+            buffer = self.program.buffers[place.owner]
+            if buffer.per == "step" and not buffer.ragged:
+                size = buffer.dtype.itemsize
+                following = self._address(place) + (1 - 2 * self.call.reverse) * (buffer.width * size) + column * size
+                for offset in range(0, (lanes.size or 1) * size, 64):
+                    self.code.prefetch(following, offset)
 
     def _pooled(self, kind: str, old: Val, new: Val) -> Val:
         later = emit(self.code, COMBINE[kind], [old, new])[0] if kind in COMBINE else old if kind == "first" else new

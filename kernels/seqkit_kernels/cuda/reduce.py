@@ -8,13 +8,13 @@ from .driver import DeviceArray
 from .pointwise import zeros
 from .source import WARP, Source, assemble
 
-KINDS = ("sum", "max", "min", "first", "last")  # in the order of `Kind` in src/scalar.cuh
+KINDS = ("sum", "max", "min", "first", "last", "norm")  # in the order of `Kind` in src/scalar.cuh
 _TERMS_PER_THREAD = 128
 
 
 def _total_type(kind: str, dtype: np.dtype) -> np.dtype:
     """A loss or a bias gradient adds millions of terms, which a float32 total would start to drop."""
-    return np.dtype(np.float64) if kind == "sum" and dtype.kind == "f" else dtype
+    return np.dtype(np.float64) if kind in ("sum", "norm") and dtype.kind == "f" else dtype
 
 
 def reduce_source(kind: str, dtype: np.dtype, out: np.dtype, lanes: int) -> Source:

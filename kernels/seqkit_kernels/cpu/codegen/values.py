@@ -134,6 +134,13 @@ class Val:
     def shuffle(self, lanes: list[int]) -> Val:
         return self.wrap(self.builder.shuffle_vector(self.ir, self.ir, ir.VectorType(I32, len(lanes))(lanes)))
 
+    def interleave(self, other: Val) -> list[Val]:
+        """The lanes of both in turn, as two vectors."""
+        count = self.lanes or 1
+        order = [lane // 2 + lane % 2 * count for lane in range(2 * count)]
+        halves = (ir.VectorType(I32, count)(half) for half in (order[:count], order[count:]))
+        return [self.wrap(self.builder.shuffle_vector(self.ir, other.ir, half)) for half in halves]
+
     def fold(self, combine: Callable[[Val, Val], Val]) -> Val:
         """All lanes combined into a scalar, by a fixed tree."""
         value = self

@@ -7,8 +7,12 @@ KERNEL reduce(const In* __restrict__ x, Out* __restrict__ out, i64 count, i64 n,
     const i64 piece = result / inner, start = piece % chunks * chunk, stop = lesser(start + chunk, n);
     const In* terms = x + piece / chunks * n * inner + result % inner;
     Total total = neutral<KIND, Total>();
-    for (i64 k = start + lane; k < stop; k += LANES) total = combine<KIND>(total, Total(terms[k * inner]));
+    for (i64 k = start + lane; k < stop; k += LANES) {
+      const Total term = terms[k * inner];
+      total = combine<KIND>(total, KIND == NORM ? op_mul(term, term) : term);
+    }
     if constexpr (LANES > 1) total = across_warp<KIND>(total);
+    if constexpr (KIND == NORM) total = sqrt(total);
     if (lane == 0) out[result] = Out(total);
   }
 }

@@ -92,12 +92,12 @@ template <class E> INLINE E op_pow(E base, E exponent) {
   }
 }
 
-enum Kind { SUM, MAX, MIN, FIRST, LAST };
+enum Kind { SUM, MAX, MIN, FIRST, LAST, NORM };
 
 template <int HOW, class E> INLINE E neutral() { return HOW == MAX ? lowest<E>() : HOW == MIN ? highest<E>() : E(0); }
 
 template <int HOW, class E> INLINE E combine(E earlier, E later) {
-  if constexpr (HOW == SUM) return op_add(earlier, later);
+  if constexpr (HOW == SUM || HOW == NORM) return op_add(earlier, later);
   else return HOW == MAX ? op_max(earlier, later) : HOW == MIN ? op_min(earlier, later) : HOW == FIRST ? earlier : later;
 }
 
