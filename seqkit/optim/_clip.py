@@ -38,7 +38,9 @@ def clip_grad_norm(model: Any, max_norm: float) -> LoDTensor:
             norms = [each.astype(FLOAT64) for each in norms]
         norm = ops.reshape(_norm(ops.concat(norms).astype(FLOAT64)), ())
         scale = _scale(norm, max_norm)
-        scales = {(k, dtype): scale.astype(dtype)._moved(k) for k, dtype in {(g._backend, g._dtype) for _, g in gradients}}
+        scales = {
+            (k, dtype): scale.astype(dtype)._moved(k) for k, dtype in {(g._backend, g._dtype) for _, g in gradients}
+        }
     for leaf, gradient in gradients:
         kernels = gradient._backend
         (scaled,) = kernels.map(_SCALED, [gradient._data, scales[kernels, gradient._dtype]._data], gradient._shape)

@@ -1,5 +1,7 @@
 """Compiling, caching, memory and threads."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -165,3 +167,23 @@ def test_nowhere_to_cache(run_python, tmp_path):
 def test_importing_loads_no_compiler(run_python):
     script = "import sys, seqkit; print([name for name in ('llvmlite', 'numba', 'scipy') if name in sys.modules])"
     assert run_python(script) == "[]"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
+def test_kernels_load_in_a_fragmented_address_space(run_python):
+    """Each free gap holds one page and is 3 GB from the next, further than an instruction can refer to a constant."""
+    script = """
+        import ctypes, mmap, seqkit as sk
+        (x := sk.LoDTensor([0.0])) + 1
+        libc, word = ctypes.CDLL(None), ctypes.c_size_t
+        libc.mmap.restype = word
+        reserve = lambda size: libc.mmap(None, word(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, word(0))
+        wall = reserve(27 << 30)
+        for size in (1 << 20, mmap.PAGESIZE):
+            while reserve(size) > wall:  # fills every gap that the system would use first
+                pass
+        for gap in range(1, 9):
+            libc.munmap(word(wall + gap * (3 << 30)), word(mmap.PAGESIZE))
+        print(sk.ops.sigmoid(x).item(), sk.ops.exp(x).item())
+    """
+    assert run_python(script) == "0.5 1.0"

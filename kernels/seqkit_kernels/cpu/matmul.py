@@ -65,11 +65,18 @@ def _generate_packing(module: ir.Module, target: Target, dtype: np.dtype, panel:
         # A transposed source goes a square at a time: log2(count) rounds of interleaving turn rows into columns.
         with code.when(by_column.differs(1)), code.range(0, padded, count) as at, code.range(0, depth, count) as k:
             vectors = [
-                code.load(source, (at + i) * by_column + k, dtype, code.first_lanes((at + i < width).choose(depth - k, 0), count))
+                code.load(
+                    source,
+                    (at + i) * by_column + k,
+                    dtype,
+                    code.first_lanes((at + i < width).choose(depth - k, 0), count),
+                )
                 for i in range(count)
             ]
             for _ in range(count.bit_length() - 1):
-                vectors = [half for a, b in zip(vectors, vectors[count // 2 :], strict=False) for half in a.interleave(b)]
+                vectors = [
+                    half for a, b in zip(vectors, vectors[count // 2 :], strict=False) for half in a.interleave(b)
+                ]
             for i, vector in enumerate(vectors):
                 with code.when(k + i < depth):
                     put(vector, k + i, at)

@@ -88,4 +88,5 @@ def _initialise() -> None:
 @cache
 def _engine() -> llvm.LLJIT:
     _initialise()
-    return llvm.create_lljit_compiler()
+    # LLVM's older linker maps code and constants separately, and aborts if they land more than 2 GB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)
