@@ -28,6 +28,7 @@ from .step import CHUNK, WINDOW, Call, Chunk, Layout, Step
 
 _SWEEP_WORK = 8  # what one element of a sweep's value costs, in multiply-adds
 _ROWS_PER_PASS = 2  # what a step costs a group besides its rows
+_WORTH_BALANCING = 1 << 24  # multiply-adds; the balancing itself takes as long as a tenth of them
 _CACHED_WEIGHTS = 3 << 18  # bytes that stay in a core's L2 from step to step
 
 
@@ -177,10 +178,14 @@ class CpuLoop:
     ) -> None:
         pool, count = threads.pool(), steps.count
         bounds = order = steps.order.copy() if self._stops else steps.order
-        helpers = threads.share(steps.total * self._work_per_row, matmul.WORK_PER_THREAD)
+        work = steps.total * self._work_per_row
+        helpers = threads.share(work, matmul.WORK_PER_THREAD)
         groups = even = self.groups(count, helpers, path)
-        if 1 < groups < count and (path == "batch" or groups == helpers):  # too few to even out by taking turns
-            bounds, even = balanced_bounds(steps.lengths[order], groups), 0
+        if 1 < groups == helpers < count:  # too few to even out by taking turns
+            if path == "auto" and work < _WORTH_BALANCING:
+                groups = even = min(count, 2 * helpers)
+            else:
+                bounds, even = balanced_bounds(steps.lengths[order], groups), 0
         team = (helpers, *pool.team()) if groups == 1 < helpers else (1, 0, 0)
         longest = max([extent.longest for extent in extents]) if extents else 0
         each = self._layout.bytes(longest, min(CHUNK, count))
