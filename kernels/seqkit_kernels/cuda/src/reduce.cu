@@ -12,7 +12,7 @@ KERNEL reduce(const In* __restrict__ x, Out* __restrict__ out, i64 count, i64 n,
       total = combine<KIND>(total, KIND == NORM ? op_mul(term, term) : term);
     }
     if constexpr (LANES > 1) total = across_warp<KIND>(total);
-    if constexpr (KIND == NORM) total = sqrt(total);
+    if constexpr (KIND == NORM) total = op_sqrt(total);
     if (lane == 0) out[result] = Out(total);
   }
 }
