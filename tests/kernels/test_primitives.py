@@ -27,7 +27,7 @@ class OnHostArrays:
     def up(self, x):
         if isinstance(x, list):
             return list(map(self.up, x))
-        return self.backend.from_host(x) if isinstance(x, np.ndarray) else x
+        return self.backend.from_host(x) if type(x) is np.ndarray else x  # a packed matrix is a subclass
 
     def down(self, x):
         return list(map(self.down, x)) if isinstance(x, list) else self.backend.to_host(x)

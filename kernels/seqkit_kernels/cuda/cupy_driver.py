@@ -18,10 +18,10 @@ class CupyDriver:
     def __init__(self) -> None:
         try:
             import cupy
-            import cupy.cublas
 
-            attributes = cupy.cuda.Device().attributes
+            attributes = cupy.cuda.Device().attributes  # first, since a missing GPU is the plainest cause to report
             cupy.cuda.nvrtc.getVersion()
+            import cupy.cublas
         except (ImportError, RuntimeError) as error:
             raise RuntimeError(
                 f"the device 'cuda' is not available ({type(error).__name__}: {error}). It needs an NVIDIA GPU, its "
