@@ -27,7 +27,7 @@ from .codegen.values import Val
 from .step import CHUNK, WINDOW, Call, Chunk, Layout, Step
 
 _SWEEP_WORK = 8  # what one element of a sweep's value costs, in multiply-adds
-_ROWS_PER_PASS = 2  # what a step costs a group besides its rows
+_ROWS_PER_PASS = 1  # what a step costs a group besides its rows; 0.5 to 1.5 did equally well on Zen 5
 _WORTH_BALANCING = 1 << 24  # multiply-adds; the balancing itself takes as long as a tenth of them
 _CACHED_WEIGHTS = 3 << 18  # bytes that stay in a core's L2 from step to step
 
@@ -140,8 +140,9 @@ def balanced_bounds(lengths: np.ndarray, groups: int) -> np.ndarray:
     Neighbours end together, which keeps tiles full and the number of passes over the weights low. Even so the first
     group has many steps with few rows, and a pass over the weights for each.
     """
-    ends = np.add.accumulate(lengths) + _ROWS_PER_PASS * int(lengths[0] - lengths[len(lengths) // 4])
-    bounds = (ends - lengths / 2).searchsorted(np.arange(groups + 1) * (ends[-1] / groups))
+    ends = np.add.accumulate(lengths)
+    middles = ends - lengths / 2 + (lengths[0] - lengths) * (_ROWS_PER_PASS / groups)
+    bounds = middles.searchsorted(np.arange(groups + 1) * (ends[-1] / groups))
     bounds[-1] = len(lengths)
     return bounds
 
