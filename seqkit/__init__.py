@@ -1,17 +1,20 @@
 """Sequence models on LoD tensors: batches of variable-length sequences with no padding."""
 
-from . import nn, ops, optim, testing
+from . import data, nn, ops, optim, testing
 from ._core.mode import fast_math, no_grad
 from ._core.seeding import seed
 from ._core.tensor import LoDTensor
 from ._core.threads import set_num_threads
 from ._primitives.function import Function
 from ._recurrent.dynamic_rnn import DynamicRNN
+from ._search import beam_search
 
 __all__ = [
     "DynamicRNN",
     "Function",
     "LoDTensor",
+    "beam_search",
+    "data",
     "fast_math",
     "nn",
     "no_grad",

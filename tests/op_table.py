@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+import references
 import seqkit as sk
 from seqkit import ops
 
@@ -18,21 +19,30 @@ WIDTH = 5
 @dataclass(frozen=True)
 class Input:
     shape: tuple[int, ...] = (WIDTH,)  # without the row axis, unless it is shared
-    per: str = "row"  # one entry for each "row", one for each "sequence", or "shared" by all
+    per: str = "row"  # one entry for each "row", "sequence" or "half" as many as rows; or "shared" by all
     values: str | range = "normal"  # or "positive", "bool", or a range of integers
 
     def draw(self, rng, lengths, dtype):
-        shape = {"row": (sum(lengths),), "sequence": (len(lengths),), "shared": ()}[self.per] + self.shape
+        shape = self.shape if self.per == "shared" else (sum(self.counts(lengths)), *self.shape)
         if isinstance(self.values, range):
             return rng.integers(self.values.start, self.values.stop, shape)
         if self.values == "bool":
             return rng.random(shape) < 0.5
         return (rng.uniform(0.5, 2, shape) if self.values == "positive" else rng.standard_normal(shape)).astype(dtype)
 
+    def counts(self, lengths):
+        """How many entries each sequence has."""
+        return [{"row": n, "half": n // 2, "sequence": 1}[self.per] for n in lengths]
+
+    def levels(self, lengths):
+        return [self.counts(lengths)] if self.per in ("row", "half") else []
+
     def share(self, array, lengths, seq):
         """The part of `array` that sequence `seq` sees."""
-        start = sum(lengths[:seq])
-        return array[{"row": slice(start, start + lengths[seq]), "sequence": slice(seq, seq + 1)}.get(self.per, ...)]
+        if self.per == "shared":
+            return array
+        counts = self.counts(lengths)
+        return array[sum(counts[:seq]) :][: counts[seq]]
 
 
 X, COLUMN, FLAT, MATRIX = Input(), Input((1,)), Input(()), Input((2, 3))
@@ -55,7 +65,7 @@ class Case:
     reference: Callable | None
     inputs: tuple[Input, ...] = (X,)
     reads: str = "row"  # what one result depends on: a "row", a "sequence" or the whole "batch"
-    per: str = "row"  # one result for each "row" or "sequence"; a "batch" op gives a plain tensor
+    per: str = "row"  # one result for each "row" or "sequence", or "new" lengths; a "batch" op gives a plain tensor
     differentiable: bool = True
 
     def __str__(self):
@@ -70,7 +80,7 @@ class Case:
     def tensors(self, arrays, lengths, device):
         """Those that are floating-point require a gradient."""
         return [
-            sk.LoDTensor(a, [lengths] if each.per == "row" else None, requires_grad=a.dtype.kind == "f", device=device)
+            sk.LoDTensor(a, each.levels(lengths), requires_grad=a.dtype.kind == "f", device=device)
             for each, a in zip(self.inputs, arrays, strict=True)
         ]
 
@@ -224,4 +234,78 @@ SEQUENCES = [
     Case("dynamic_lstm", ops.dynamic_lstm, None, (Input((8,)), shared(2, 8), shared(1, 14)), "sequence"),
     Case("dynamic_gru", ops.dynamic_gru, None, (Input((6,)), shared(2, 6), shared(1, 6)), "sequence"),
 ]
-CASES = POINTWISE + OPERATORS + SHAPES + REDUCTIONS + SELECTIONS + SEQUENCES
+ZERO_OR_ONE, CHAIN = Input((1,), "sequence", range(2)), shared(WIDTH + 2, WIDTH)
+TOKENS, LABEL = ids(1), Input((1,), "half", range(1, WIDTH))
+
+
+def _whole(name, op, reference, *inputs, per="row", differentiable=True):
+    return Case(name, op, reference, inputs or (X,), "sequence", per, differentiable)
+
+
+def _slice(x, drop_first):
+    lengths = ops.sequence_pool(ops.zeros_like(x[:, :1]).astype("int64") + 1, "sum")
+    return ops.sequence_slice(x, offset := ops.minimum(drop_first, lengths), (lengths - offset) // 2)
+
+
+def _padded(s):
+    return np.concatenate([s, np.full((70 - len(s), 1), -2.0)])[None], np.array([len(s)])
+
+
+WHOLE_SEQUENCES = [
+    _whole("sequence_reverse", ops.sequence_reverse, lambda s: s[::-1], MATRIX),
+    _whole(
+        "sequence_concat",
+        lambda a, b: ops.sequence_concat([a, b, a]),
+        lambda a, b: np.concatenate([a, b, a]),
+        *(X, Input(per="half")),
+        per="new",
+    ),
+    _whole("sequence_slice", _slice, lambda s, i: s[i.item() :][: len(s[i.item() :]) // 2], X, ZERO_OR_ONE, per="new"),
+    _whole("sequence_reshape", lambda x: ops.sequence_reshape(x, 2), lambda s: s.reshape(-1, 2), MATRIX, per="new"),
+    _whole("sequence_pad", lambda x: ops.sequence_pad(x, -2, 70), _padded, COLUMN, per="sequence"),
+    _whole(
+        "sequence_unpad",
+        lambda x, n: ops.sequence_unpad(x, n + n),
+        lambda x, n: x[0, : 2 * n.item()],
+        *(Input((3, 2), "sequence"), ZERO_OR_ONE),
+        per="new",
+    ),
+    Case(
+        "sequence_mask",
+        lambda n: ops.sequence_mask(n, 3),
+        lambda n: (np.arange(3) < n) * 1,
+        (TOKENS,),
+        differentiable=False,
+    ),
+    _whole("sequence_conv", ops.sequence_conv, references.sequence_conv, X, shared(3 * WIDTH, 2), shared(2)),
+    _whole("row_conv", ops.row_conv, references.row_conv, X, shared(3, WIDTH)),
+    _whole(
+        "sequence_enumerate",
+        lambda x: ops.sequence_enumerate(x, 2, -7),
+        lambda s: np.hstack([s, np.vstack([s, [[-7]]])[1:]]),
+        TOKENS,
+        differentiable=False,
+    ),
+    _whole(
+        "sequence_erase",
+        lambda x: ops.sequence_erase(x, [1, 3]),
+        lambda s: s[~np.isin(s[:, 0], [1, 3])],
+        TOKENS,
+        per="new",
+        differentiable=False,
+    ),
+    _whole("linear_chain_crf", ops.linear_chain_crf, references.crf_loss, X, CHAIN, TOKENS, per="sequence"),
+    _whole("crf_decoding", ops.crf_decoding, references.viterbi, X, CHAIN, differentiable=False),
+    _whole("ctc_loss", ops.ctc_loss, references.ctc_loss, X, LABEL, per="sequence"),
+    _whole("ctc_greedy_decoder", ops.ctc_greedy_decoder, references.ctc_greedy, per="new", differentiable=False),
+    _whole(
+        "edit_distance",
+        lambda a, b: ops.edit_distance(a, b, normalized=False).astype("int64"),
+        references.edit_distance,
+        *(TOKENS, LABEL),
+        per="sequence",
+        differentiable=False,
+    ),
+    Case("sequence_expand", lambda x: ops.sequence_expand(x, x), None, reads="batch"),  # values: see `paddle/`
+]
+CASES = POINTWISE + OPERATORS + SHAPES + REDUCTIONS + SELECTIONS + SEQUENCES + WHOLE_SEQUENCES

@@ -1,6 +1,6 @@
 """What a device must provide. Every op in seqkit is written over these few calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from .formula import Formula
 from .program import Program
 from .segments import Segments
+from .windows import Windows
 
 Array = Any
 """A C-contiguous array on the device. Callers use `shape`, `dtype` and `reshape`, and nothing else."""
@@ -16,6 +17,9 @@ Packed = Any
 """A matrix in whatever layout the device's product reads fastest."""
 
 Shape = tuple[int, ...]
+
+PullBack = Callable[[Array], list[Array]]
+"""From the cotangent of a loss to the gradient of each floating-point input."""
 
 
 class Loop(Protocol):
@@ -93,8 +97,14 @@ class Backend(Protocol):
     def pool(self, kind: str, x: Array, segments: Segments) -> Array:
         """The "sum", "max", "min", "first" or "last" of each segment of `[rows, W]`; zeros for an empty one."""
 
+    def softmax(self, x: Array, segments: Segments | int, log: bool) -> Array:
+        """The softmax, or its logarithm, down each column of each segment of `[rows, W]`, or of each run of n rows."""
+
     def first_outside(self, ids: Array, bound: int) -> int | None:
         """The first of these int64 ids that is not in `[0, bound)`, if any."""
+
+    def contains(self, ids: Array, value: int) -> bool:
+        """Whether any of these ids is `value`."""
 
     def gather(self, table: Array, ids: Array) -> Array:
         """`table[ids]`, for a matrix and an int64 vector."""
@@ -113,6 +123,29 @@ class Backend(Protocol):
 
     def outer(self, x: Array, y: Array, fast: bool = False) -> Array:
         """`x.T @ y`: a weight gradient, which need only repeat from run to run."""
+
+    def unfold(self, x: Array, windows: Windows, fill: float) -> Array:
+        """`[rows, taps, windows]` from `[rows, pixels]`, with `fill` outside the image."""
+
+    def convolve(self, x: Array, weight: Array, bias: Array | None, windows: Windows) -> Array:
+        """`[rows, F, windows]` from `x [rows, C, pixels]`, `weight [F, C, taps]` and `bias [F]`."""
+
+    def convolution_gradient(self, x: Array, dy: Array, windows: Windows) -> Array:
+        """That of the weight of `convolve`."""
+
+    def crf(self, emissions: Array, transitions: Array, labels: Array, steps: Segments) -> tuple[Array, PullBack]:
+        """`[sequences, 1]` negative log-likelihoods, from `[rows, K]`, `[K + 2, K]` and an int64 for each row."""
+
+    def viterbi(self, emissions: Array, transitions: Array, steps: Segments) -> Array:
+        """The int64 `[rows, 1]` tags of each sequence's best path; the lower tag among equals."""
+
+    def ctc(
+        self, log_probs: Array, frames: Segments, labels: Array, tokens: Segments, blank: int
+    ) -> tuple[Array, PullBack]:
+        """`[sequences, 1]` losses, from `[rows, K]` and int64 labels. An infinite loss has zero gradient."""
+
+    def edit_distance(self, a: Array, a_steps: Segments, b: Array, b_steps: Segments) -> Array:
+        """The int64 `[sequences, 1]` distances between two batches of int64 tokens."""
 
     def compile_loop(self, program: Program) -> Loop:
         """Native code for the whole time loop."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
+BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.float64))
 
 _FLOATING = {"div", "exp", "log", "sqrt", "tanh", "sigmoid"}
 _COMPARISONS = {"lt", "le", "eq", "ne"}

@@ -1,7 +1,7 @@
 """Checks on the plain Python arguments of public functions."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -33,3 +33,17 @@ def axis_of(who: str, axis: Any, ndim: int) -> int:
     if not -ndim <= whole_number(who, "axis", axis, least=-math.inf) < ndim:
         raise ValueError(f"{who}: there is no axis {axis} in a tensor with {ndim} axes.")
     return int(axis) % ndim
+
+
+def pair(who: str, name: str, value: Any, least: int = 1) -> tuple[int, int]:
+    """Two whole numbers, from those or from one for both."""
+    both = value if isinstance(value, tuple | list) else (value, value)
+    if len(both) != 2:
+        raise ValueError(f"{who}: {name} must be one integer or two, not {value!r}.")
+    return whole_number(who, name, both[0], least), whole_number(who, name, both[1], least)
+
+
+def token_list(who: str, name: str, tokens: Any) -> list[int]:
+    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+        raise TypeError(f"{who}: {name} must be a list of integers, not {tokens!r}.")
+    return [whole_number(who, f"each of {name}", token, least=-math.inf) for token in tokens]

@@ -32,6 +32,13 @@ def as_array(data: Any) -> np.ndarray:
     return array.astype(as_dtype(array.dtype), copy=False)
 
 
+def exactly(who: str, name: str, value: Any, dtype: np.dtype) -> None:
+    """Refuses a number, or numbers, that an integer or boolean `dtype` would change."""
+    with np.errstate(invalid="ignore"):
+        if (np.asarray(value).astype(dtype) != value).any():
+            raise ValueError(f"{who}: {name} is {value}, which the tensor's dtype, {dtype}, cannot hold.")
+
+
 def _is_python_numbers(data: Any) -> bool:
     while isinstance(data, list | tuple) and data:
         data = data[0]

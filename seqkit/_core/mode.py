@@ -17,6 +17,7 @@ class _Mode(threading.local):
     trace: Any = None  # the innermost block being traced
     path: str | None = None  # overrides the path of every block and layer, for parity checks
     device: Any = None  # in a parity check, the back end to which every op moves its operands
+    learning = True  # whether running statistics follow the data; not in a check
     fast = False  # whether products may give up the invariance promise
     float: np.dtype = FLOAT32  # float64 in a gradient check, where it also replaces every float32 operand
 

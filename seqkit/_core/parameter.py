@@ -59,8 +59,14 @@ class Parameter(LoDTensor):
         return packings[transposed]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.numpy(), self.requires_grad, self.device)
+        return _restore, (type(self), self.numpy(), self.requires_grad, self.device)
 
 
-def _restore(data: np.ndarray, requires_grad: bool, device: str) -> Parameter:
-    return Parameter(data, requires_grad=requires_grad, device=device)
+class Statistic(Parameter):
+    """A value that a layer saves and moves with its parameters, but that nothing trains."""
+
+    __slots__ = ()
+
+
+def _restore(kind: type[Parameter], data: np.ndarray, requires_grad: bool, device: str) -> Parameter:
+    return kind(data, requires_grad=requires_grad, device=device)

@@ -1,4 +1,4 @@
-"""The process's random state: one stream for initial weights, and one of keys for draws on tensors."""
+"""The process's random state: a stream each for initial weights, the keys of draws on tensors, and shuffling."""
 
 import copy
 from collections.abc import Iterator
@@ -12,16 +12,20 @@ _streams: dict[str, np.random.Generator] = {}
 
 
 def _start(entropy: int | None) -> None:
-    _streams["weights"], _streams["keys"] = np.random.default_rng(entropy).spawn(2)
+    _streams["weights"], _streams["keys"], _streams["order"] = np.random.default_rng(entropy).spawn(3)
 
 
 def seed(n: int) -> None:
-    """Make initial weights and random draws repeat from here on, on every path and device."""
+    """Make initial weights, random draws and shuffles repeat from here on, on every path and device."""
     _start(whole_number("seed", "n", n, least=0))
 
 
 def weight_generator() -> np.random.Generator:
     return _streams["weights"]
+
+
+def order_generator() -> np.random.Generator:
+    return _streams["order"]
 
 
 def next_key() -> int:

@@ -9,10 +9,13 @@ import numpy as np
 
 from seqkit_kernels.backend import Array, Backend, Shape
 from seqkit_kernels.formula import INT64
+from seqkit_kernels.segments import Segments
 
+from .._core import lod
 from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
 from .._core.tensor import LoDTensor, constant
-from .dense import add, astype, reshape
+from .dense import Broadcast, add, astype, reshape
+from .layout import Concat
 from .products import as_matrix
 
 
@@ -79,10 +82,19 @@ class ScatterAdd(Op):
         return kernels.scatter_add(matrix, ids._data.reshape(-1), self.shape[0]).reshape(self.shape)
 
 
+def take_rows(
+    x: LoDTensor, rows: np.ndarray, levels: Sequence[Segments], padding: LoDTensor | None = None
+) -> LoDTensor:
+    """These rows of `x`, which are in range, under these levels. The row after the last is `padding`, broadcast."""
+    if padding is not None:
+        x = apply(Concat(0), x, apply(Broadcast((1, *x._shape[1:])), padding))
+    return apply(Gather(), x, constant(rows, INT64, x)._alias(lod.from_levels(tuple(levels)), None))
+
+
 def take(x: LoDTensor, indices: np.ndarray) -> LoDTensor:
     """These outermost sequences of `x`, or rows if it has no LoD. The indices are in range."""
     structure, rows = x._lod.take(indices) if x._lod else (None, indices)
-    return apply(Gather(), x, constant(rows, INT64, x)._alias(structure, None))
+    return take_rows(x, rows, structure.levels if structure else ())
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from seqkit_kernels import formula as f
 from seqkit_kernels.backend import Array, Backend
 
+from .._core import lod
 from .._core.mode import user_line
 from .._core.op import Gradients, Op, Saved, Spec, apply
 from .._core.tensor import ROWS, LoDTensor
-from .dense import Map, row_shaped
+from . import rules
+from .dense import Map, astype, row_shaped
 
 
 def require_lod(who: str, x: LoDTensor) -> None:
@@ -21,7 +25,43 @@ def require_lod(who: str, x: LoDTensor) -> None:
         raise ValueError(f"{who} works on sequences, but this tensor has {where}. {fix}")
 
 
-def _per_sequence(x: LoDTensor, row_shape: tuple[int, ...], dtype: Any) -> Spec:
+def require_paired(who: str, a: LoDTensor, b: LoDTensor) -> None:
+    """Real tensors whose innermost sequences go together one by one, whatever their lengths."""
+    (*ours, first), (*theirs, second) = a._levels(), b._levels()
+    problem = lod.difference(ours, theirs) if ours or theirs else None
+    if problem or first.count != second.count:
+        problem = f"outside those, {problem}" if problem else f"one has {first.count} and the other {second.count}"
+        raise ValueError(f"{who}: the inputs' innermost sequences must pair up, but {problem}.")
+
+
+def require_integers(who: str, name: str, x: LoDTensor) -> None:
+    """One for each row."""
+    if x._dtype.kind not in "iu" and 0 not in x._shape:  # an empty list has no dtype of its own
+        raise TypeError(f"{who}: {name} must hold integers, not {x._dtype}; convert it with .astype('int64').")
+    if not x._shape or x._shape[1:] not in ((), (1,)):
+        raise ValueError(f"{who}: {name} must be [rows] or [rows, 1], not {rules.show(x._shape)}.")
+
+
+def token_column(who: str, name: str, x: LoDTensor) -> LoDTensor:
+    """Sequences of integers as `[T, 1]`."""
+    require_lod(who, x)
+    require_integers(who, name, x)
+    return row_shaped(x if x._dtype.kind in "iu" else astype(x, f.INT64), (1,))
+
+
+def counts(who: str, name: str, x: LoDTensor, sequences: int) -> np.ndarray:
+    """A number of rows for each sequence, on the host. A 0-d tensor stands for all of them."""
+    x = x if x._shape else LoDTensor(np.full(sequences, x.numpy()))
+    require_integers(who, name, x)
+    values = x.numpy().astype(np.int64).ravel()
+    if len(values) != sequences:
+        raise ValueError(f"{who}: {name} has {len(values)} entries, but there are {sequences} sequences.")
+    if values.min(initial=0) < 0:
+        raise ValueError(f"{who}: {name} cannot be negative, but is {values.min()} for sequence {values.argmin()}.")
+    return values
+
+
+def per_sequence(x: LoDTensor, row_shape: tuple[int, ...], dtype: Any) -> Spec:
     return Spec((ROWS if x._trace else x._lod.levels[-1].count, *row_shape), dtype, x._lod.outer(x._lod.depth - 1))
 
 
@@ -46,7 +86,7 @@ class Pool(Op):
         return f"sequence_pool({self.kind})"
 
     def infer(self, x: LoDTensor) -> Spec:
-        return _per_sequence(x, x._shape[1:], x._dtype)
+        return per_sequence(x, x._shape[1:], x._dtype)
 
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
         return kernels.pool(self.kind, _as_rows(x), x._lod.levels[-1]).reshape(out.shape)
@@ -116,7 +156,7 @@ class Lengths(Op):
     structure_only = (0,)
 
     def infer(self, like: LoDTensor) -> Spec:
-        return _per_sequence(like, (1,), f.INT64)
+        return per_sequence(like, (1,), f.INT64)
 
     def forward(self, kernels: Backend, out: Spec, like: LoDTensor) -> Array:
         return kernels.from_host(like._lod.levels[-1].lengths.reshape(out.shape))

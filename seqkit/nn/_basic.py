@@ -11,7 +11,6 @@ from .._primitives import random
 from .._primitives.dense import floating
 from .._primitives.products import affine
 from ..ops._pointwise import activate, checked_activation
-from ..ops._reduce import standardise
 from ._init import uniform
 from ._layer import Layer
 
@@ -59,30 +58,11 @@ class Embedding(Layer):
         self.count, self.width = whole_number("Embedding", "count", count), whole_number("Embedding", "width", width)
 
     def build(self, *shapes: Any) -> None:
+        self._only(shapes)
         self.add_parameter("weight", (self.count, self.width), "normal")
 
     def forward(self, ids: LoDTensor) -> LoDTensor:
         return ops.embedding(ids, self.weight)
-
-
-class LayerNorm(Layer):
-    """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last axis. Both parameters are `[D]`."""
-
-    weight: Parameter
-    bias: Parameter
-
-    def __init__(self, epsilon: float = 1e-5) -> None:
-        self.epsilon = number("LayerNorm", "epsilon", epsilon)
-
-    def build(self, *shapes: Any) -> None:
-        if len(shapes) != 1:
-            raise ValueError(f"LayerNorm takes one tensor, not {len(shapes)}.")
-        self.add_parameter("weight", self._width(shapes[0]), "ones")
-        self.add_parameter("bias", self._width(shapes[0]), "zeros")
-
-    def forward(self, x: LoDTensor) -> LoDTensor:
-        self._expect(x)
-        return standardise(x, self.epsilon) * self.weight + self.bias
 
 
 class Dropout(Layer):
@@ -93,6 +73,9 @@ class Dropout(Layer):
 
     def __init__(self, p: float, per_sequence: bool = False) -> None:
         self.p, self.per_sequence = number("Dropout", "p", p, high=1), per_sequence
+
+    def build(self, *shapes: Any) -> None:
+        self._only(shapes)
 
     def forward(self, x: LoDTensor) -> LoDTensor:
         return dropout(x, self.p, self.per_sequence) if self.training else x

@@ -13,8 +13,9 @@ from seqkit_kernels.backend import Shape
 from .._core import host, seeding
 from .._core.arguments import whole_number
 from .._core.mode import FLOAT32, mode, using
-from .._core.parameter import Parameter
+from .._core.parameter import Parameter, Statistic
 from .._core.tensor import LoDTensor
+from .._primitives import dense
 from . import _samples
 from ._init import initial_values
 from ._summary import tabulate
@@ -118,6 +119,9 @@ class Layer:
 
         `init` is "glorot", "normal", "orthogonal", "zeros" or "ones"; a number or array; or a function of the shape.
         """
+        return self._add(Parameter, name, shape, init)
+
+    def _add(self, kind: type[Parameter], name: str, shape: Sequence[int] | int, init: Any) -> Parameter:
         who = f"{type(self).__name__}.add_parameter({name!r})"
         if not isinstance(name, str) or not name or "." in name or getattr(self, name, None) is not None:
             raise ValueError(f"{who}: the name must be a string without dots that the layer does not use yet.")
@@ -127,9 +131,8 @@ class Layer:
         if self._loaded_strictly and name not in self._loaded:
             raise ValueError(f"{who}: this parameter is missing from the values loaded; strict=False allows that.")
         values = initial_values(who, self._loaded.get(name, init), sizes)
-        parameter = Parameter(
-            values.astype(self._dtype or FLOAT32), requires_grad=not self._frozen, device=self._device
-        )
+        trained = kind is Parameter and not self._frozen
+        parameter = kind(values.astype(self._dtype or FLOAT32), requires_grad=trained, device=self._device)
         self._loaded = {key: array for key, array in self._loaded.items() if key != name}
         setattr(self, name, parameter)
         return parameter
@@ -148,10 +151,10 @@ class Layer:
 
     def parameters(self) -> list[Parameter]:
         """Every parameter made so far, frozen or not, here and in sublayers. A shared one appears once."""
-        return [member for _, member in self._members() if isinstance(member, Parameter)]
+        return [p for _, p in self._members() if isinstance(p, Parameter) and type(p) is not Statistic]
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """A copy of every parameter's values, by dotted name."""
+        """A copy of the values of every parameter and running statistic, by dotted name."""
         waiting = {
             f"{prefix}.{name}".lstrip("."): values
             for prefix, layer in self._layers().items()
@@ -191,7 +194,7 @@ class Layer:
             parameter.grad = None
 
     def train(self, training: bool = True) -> Self:
-        """Put this layer and its sublayers in training mode, in which dropout acts."""
+        """Put this layer and its sublayers in training mode, in which dropout acts and BatchNorm uses the batch."""
         for layer in self._layers().values():
             layer.training = training
         return self
@@ -220,7 +223,7 @@ class Layer:
         backend = None if device is None else get_backend(device)
         if dtype is not None and (dtype := host.as_dtype(dtype)).kind != "f":
             raise TypeError(f"{type(self).__name__}.to: parameters are float32 or float64, not {dtype}.")
-        for parameter in self.parameters():
+        for parameter in self._named_parameters().values():
             parameter._convert(backend or parameter._backend, parameter.dtype if dtype is None else dtype)
         for layer in self._layers().values():
             layer._device, layer._dtype = device or layer._device, layer._dtype if dtype is None else dtype
@@ -253,6 +256,35 @@ class Layer:
                 "Make a [T] tensor [T, 1] with ops.reshape, and pass several inputs as separate arguments."
             )
         return shape[-1]
+
+    def _only(self, shapes: Sequence[Any], form: str = "[...]") -> Any:
+        """The sample shape of a layer with one input, which must be of a form such as "[C, H, W]" or "[C, ...]"."""
+        if len(shapes) != 1 or any(isinstance(size, tuple) for size in shapes[0]):
+            raise ValueError(f"{type(self).__name__} takes one tensor, but is given rows of {_samples.show(shapes)}.")
+        named = form.count(",") + ("..." not in form)
+        if len(shapes[0]) < named or (len(shapes[0]) > named and "..." not in form):
+            raise ValueError(f"{type(self).__name__} takes rows of shape {form}, but is given {list(shapes[0])}.")
+        return shapes[0]
+
+    def _row_axis(self, axis: int, shape: Any) -> int:
+        """`axis`, counted from the front of a tensor with rows of `shape`. It cannot be that of the rows."""
+        if not 0 < abs(axis) <= len(shape):
+            raise ValueError(
+                f"{type(self).__name__}: axis {axis} is not within rows of shape {list(shape)}; the rows are axis 0."
+            )
+        return axis % (len(shape) + 1)
+
+    def _expect_channels(self, x: LoDTensor, channels: int) -> None:
+        if x.shape[1:2] != (channels,):
+            raise ValueError(
+                f"{type(self).__name__} was set up for {channels} channels, but is given rows of {list(x.shape[1:])}. "
+                "Use a separate layer for inputs of another size."
+            )
+
+    def _by_channel(self, values: LoDTensor, x: LoDTensor) -> LoDTensor:
+        """`values [C]`, shaped to broadcast along axis 1 of `x`."""
+        self._expect_channels(x, values.shape[0])
+        return dense.reshape(values, (*values.shape, *(1,) * (x.ndim - 2)))
 
 
 _HOLDERS = (Parameter, Layer, list, tuple, dict)

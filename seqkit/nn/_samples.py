@@ -33,6 +33,10 @@ def shapes_of(inputs: Any) -> tuple[Any, ...]:
     )
 
 
+def show(shapes: Any) -> str:
+    return ", ".join(str(list(shape)) for shape in shapes) or "nothing"
+
+
 def example_for(who: str, sample: Any, dtype: np.dtype, device: str | None) -> Any:
     """A tensor stays as it is. A shape becomes an empty batch, which runs no kernel and changes no state."""
     if isinstance(sample, LoDTensor | np.ndarray):

@@ -1,8 +1,19 @@
 """Functions on LoDTensors. Each works eagerly and, if it keeps sequences apart, in a DynamicRNN block."""
 
 from . import _methods as _methods
+from ._alignment import crf_decoding, ctc_greedy_decoder, ctc_loss, edit_distance, linear_chain_crf
+from ._context import row_conv, sequence_conv, sequence_enumerate
 from ._indexing import embedding, take_along_axis, top_k
+from ._lengths import (
+    sequence_concat,
+    sequence_erase,
+    sequence_expand,
+    sequence_reshape,
+    sequence_reverse,
+    sequence_slice,
+)
 from ._matmul import matmul
+from ._padding import sequence_mask, sequence_pad, sequence_unpad
 from ._pointwise import absolute as abs
 from ._pointwise import (
     bernoulli_like,
@@ -30,11 +41,16 @@ __all__ = [
     "bernoulli_like",
     "clip",
     "concat",
+    "crf_decoding",
     "cross_entropy",
+    "ctc_greedy_decoder",
+    "ctc_loss",
     "dynamic_gru",
     "dynamic_lstm",
+    "edit_distance",
     "embedding",
     "exp",
+    "linear_chain_crf",
     "log",
     "log_softmax",
     "logsumexp",
@@ -46,9 +62,21 @@ __all__ = [
     "mse",
     "relu",
     "reshape",
+    "row_conv",
+    "sequence_concat",
+    "sequence_conv",
+    "sequence_enumerate",
+    "sequence_erase",
+    "sequence_expand",
     "sequence_expand_as",
+    "sequence_mask",
+    "sequence_pad",
     "sequence_pool",
+    "sequence_reshape",
+    "sequence_reverse",
+    "sequence_slice",
     "sequence_softmax",
+    "sequence_unpad",
     "sigmoid",
     "softmax",
     "softplus",

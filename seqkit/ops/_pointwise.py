@@ -35,6 +35,12 @@ power = Map(
 _sigmoid = Map("sigmoid", lambda x: f.sigmoid(x), lambda dy, y, x: dy * (y * (1 - y)))
 _tanh = Map("tanh", lambda x: f.tanh(x), lambda dy, y, x: dy * (1 - y * y))
 _relu = Map("relu", lambda x: f.maximum(x, 0), lambda dy, y, x: f.select(y <= 0, 0, dy))
+leaky = Map(
+    "leaky_relu",
+    lambda x, slope: f.select(x > 0, x, x * slope),
+    lambda dy, y, x, slope: f.select(x > 0, dy, dy * slope),
+    lambda dy, y, x, slope: f.select(x > 0, 0, dy * x),
+)
 _exp = Map("exp", lambda x: f.exp(x), lambda dy, y, x: dy * y)
 _log = Map("log", lambda x: f.log(x), lambda dy, y, x: dy / x)
 _sqrt = Map("sqrt", lambda x: f.sqrt(x), lambda dy, y, x: dy / (y + y))
@@ -155,8 +161,10 @@ def bernoulli_like(x: LoDTensor, p: float, *, per_sequence: bool = False) -> LoD
     return dense.astype(dense.reshape(draws, x.shape), x.dtype)
 
 
+LEAK = 0.01
 _ACTIVATIONS: dict[str, Callable[[LoDTensor], LoDTensor]] = {
     "identity": lambda x: x,
+    "leaky_relu": lambda x: leaky(x, LEAK),
     "relu": relu,
     "sigmoid": sigmoid,
     "softplus": softplus,

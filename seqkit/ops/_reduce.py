@@ -14,13 +14,14 @@ from .._core.tensor import LoDTensor, constant
 from .._primitives import dense, rules
 from .._primitives.dense import Map, as_tensor, as_tensors
 from .._primitives.indexing import checked_ids
+from .._primitives.softmax import Softmax
 from ._pointwise import exp, log, square, where
 
 Axes = int | Sequence[int] | None
 
 softmax_shift = Map("softmax shift", lambda top: f.select(abs(top) < math.inf, top, 0))
 _column_if_best = Map("argmax", lambda x, top, at: f.select(f.equal(x, top) | f.not_equal(x, x), at, 2**62))
-_inverse_root = Map("inverse root", lambda x: 1 / f.sqrt(x), lambda dy, y, x: dy * (y * y * y) * -0.5)
+inverse_root = Map("inverse root", lambda x: 1 / f.sqrt(x), lambda dy, y, x: dy * (y * y * y) * -0.5)
 
 
 def _axes(who: str, x: LoDTensor, axis: Axes) -> list[int]:
@@ -89,17 +90,23 @@ def _shifted(who: str, x: LoDTensor, axis: int) -> tuple[LoDTensor, LoDTensor, l
     return x - top, top, axes
 
 
+def _softmax(who: str, x: LoDTensor, axis: int, logarithm: bool) -> LoDTensor:
+    x = dense.floating(as_tensor(who, x))
+    if x._trace is None:
+        return apply(Softmax(axis_of(who, axis, x.ndim), logarithm), x)
+    shifted, _, axes = _shifted(who, x, axis)
+    total = _reduce("sum", powers := exp(shifted), axes, True)
+    return shifted - log(total) if logarithm else powers / total
+
+
 def softmax(x: LoDTensor, axis: int = -1) -> LoDTensor:
     """`exp(x)` scaled to add up to 1 along `axis`."""
-    shifted, _, axes = _shifted("softmax", x, axis)
-    powers = exp(shifted)
-    return powers / _reduce("sum", powers, axes, True)
+    return _softmax("softmax", x, axis, logarithm=False)
 
 
 def log_softmax(x: LoDTensor, axis: int = -1) -> LoDTensor:
     """`log(softmax(x))`, without underflow."""
-    shifted, _, axes = _shifted("log_softmax", x, axis)
-    return shifted - log(_reduce("sum", exp(shifted), axes, True))
+    return _softmax("log_softmax", x, axis, logarithm=True)
 
 
 def logsumexp(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
@@ -143,4 +150,4 @@ def mse(x: LoDTensor, y: LoDTensor) -> LoDTensor:
 def standardise(x: LoDTensor, epsilon: float) -> LoDTensor:
     """`x` shifted and scaled to mean 0 and variance 1 along its last axis."""
     centred = x - mean(x, -1, keepdims=True)
-    return centred * _inverse_root(mean(square(centred), -1, keepdims=True) + epsilon)
+    return centred * inverse_root(mean(square(centred), -1, keepdims=True) + epsilon)

@@ -1,14 +1,16 @@
-"""Ops over the innermost sequences of a LoD."""
+"""Ops between the rows of the innermost sequences and one row for each. They fuse in a block."""
 
 from numbers import Real
 
 from seqkit_kernels import formula as f
 
 from .._core.arguments import one_of
+from .._core.op import apply
 from .._core.tensor import ROWS, LoDTensor
 from .._primitives import dense, sequence
 from .._primitives.dense import as_tensor, as_tensors
 from .._primitives.sequence import expand, pool, require_lod
+from .._primitives.softmax import Softmax
 from ._pointwise import exp, maximum, sqrt, where
 from ._reduce import softmax_shift
 
@@ -41,6 +43,8 @@ def sequence_softmax(x: LoDTensor) -> LoDTensor:
     """A softmax down the rows of each innermost sequence, for each column on its own. Same shape and LoD."""
     x = dense.floating(as_tensor("sequence_softmax", x))
     require_lod("sequence_softmax", x)
+    if x._trace is None:
+        return apply(Softmax(None), x)
     powers = exp(x - expand(softmax_shift(pool("max", x.detach())), x))
     return powers / expand(pool("sum", powers), x)
 

@@ -54,8 +54,8 @@ def transpose(x: LoDTensor, axes: Sequence[int] | None = None) -> LoDTensor:
     return apply(Transpose(order), x)
 
 
-def _tensors(who: str, xs: Any) -> list[LoDTensor]:
-    """A non-empty list of tensors in one dtype; in a block, captured single rows are repeated for every row."""
+def in_one_dtype(who: str, xs: Any) -> list[LoDTensor]:
+    """A non-empty list of tensors, among which integers become what the floats are."""
     if not isinstance(xs, list | tuple):
         raise TypeError(f"{who} takes a list of tensors, as in {who}([a, b]), not {type(xs).__name__}.")
     if not xs:
@@ -63,7 +63,12 @@ def _tensors(who: str, xs: Any) -> list[LoDTensor]:
     tensors = as_tensors(who, *xs)
     floats = [x.dtype for x in tensors if x.dtype.kind == "f"]
     dtype = floats[0] if floats else np.result_type(*(x.dtype for x in tensors))
-    tensors = [x if x.dtype.kind == "f" else dense.astype(x, dtype) for x in tensors]
+    return [x if x.dtype.kind == "f" else dense.astype(x, dtype) for x in tensors]
+
+
+def _tensors(who: str, xs: Any) -> list[LoDTensor]:
+    """In a block, captured single rows are repeated for every row."""
+    tensors = in_one_dtype(who, xs)
     stepping = next((x for x in tensors if x.shape[:1] == (ROWS,)), None)
     if stepping is None:
         return tensors

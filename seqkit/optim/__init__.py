@@ -2,5 +2,6 @@
 
 from ._clip import clip_grad_norm
 from ._optimizers import SGD, Adam, AdamW
+from ._schedules import cosine_decay, linear_decay, one_cycle, step_decay
 
-__all__ = ["SGD", "Adam", "AdamW", "clip_grad_norm"]
+__all__ = ["SGD", "Adam", "AdamW", "clip_grad_norm", "cosine_decay", "linear_decay", "one_cycle", "step_decay"]

@@ -12,6 +12,7 @@ from seqkit_kernels.formula import Expr, Formula
 from .._core.arguments import number
 from .._core.parameter import Parameter
 from ..nn._layer import members_of
+from ._schedules import Schedule
 
 
 @dataclass
@@ -25,30 +26,33 @@ class _State:
 class _Optimizer:
     _rule: Formula  # (parameter, gradient, *moments, *settings) -> (parameter, *moments)
 
-    def __init__(self, model: Any, lr: float) -> None:
+    def __init__(self, model: Any, lr: float | Schedule) -> None:
         if isinstance(model, list | tuple) and not model:
             raise ValueError(
                 f"{type(self).__name__}: the list of parameters is empty. A layer makes its parameters on its "
                 "first call, so pass the layer itself rather than layer.parameters()."
             )
+        self._steps = 0
         self._model, self.lr = members_of(type(self).__name__, model), lr
         self._states: dict[int, _State] = {}
 
     @property
     def lr(self) -> float:
-        """The learning rate, which may be changed between steps."""
-        return self._lr
+        """The learning rate of the next step. It may be set to a number, or to a schedule: a function of the
+        number of steps that this optimiser has taken."""
+        return number(type(self).__name__, "lr", self._lr(self._steps)) if callable(self._lr) else self._lr
 
     @lr.setter
-    def lr(self, lr: float) -> None:
-        self._lr = number(type(self).__name__, "lr", lr)
+    def lr(self, lr: float | Schedule) -> None:
+        self._lr = lr if callable(lr) else number(type(self).__name__, "lr", lr)
 
-    def _settings(self, steps: int) -> tuple[float, ...]:
+    def _settings(self, lr: float, steps: int) -> tuple[float, ...]:
         raise NotImplementedError
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""
-        settings: dict[tuple[Any, ...], list[Array]] = {}
+        lr, settings = self.lr, dict[tuple[Any, ...], list[Array]]()
+        self._steps += 1
         for parameter in self._model.parameters():
             if (gradient := parameter.grad) is not None:
                 kernels, dtype = parameter._backend, parameter.dtype
@@ -61,7 +65,9 @@ class _Optimizer:
                     state.backend, state.moments = kernels, moments
                 state.steps += 1
                 if (key := (kernels, dtype, state.steps)) not in settings:
-                    settings[key] = [kernels.from_host(np.array(value, dtype)) for value in self._settings(state.steps)]
+                    settings[key] = [
+                        kernels.from_host(np.array(value, dtype)) for value in self._settings(lr, state.steps)
+                    ]
                 operands = [parameter._data, gradient._data, *state.moments, *settings[key]]
                 values, *state.moments = kernels.map(self._rule, operands, parameter.shape)
                 parameter._replace(values)
@@ -81,13 +87,15 @@ class SGD(_Optimizer):
 
     _rule = Formula(_sgd)
 
-    def __init__(self, model: Any, lr: float = 1e-2, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
+    def __init__(
+        self, model: Any, lr: float | Schedule = 1e-2, momentum: float = 0.0, weight_decay: float = 0.0
+    ) -> None:
         super().__init__(model, lr)
         self.momentum = number("SGD", "momentum", momentum, high=1)
         self.weight_decay = number("SGD", "weight_decay", weight_decay)
 
-    def _settings(self, steps: int) -> tuple[float, ...]:
-        return self._lr, self.momentum, self.weight_decay
+    def _settings(self, lr: float, steps: int) -> tuple[float, ...]:
+        return lr, self.momentum, self.weight_decay
 
 
 def _adam(
@@ -106,7 +114,7 @@ class Adam(_Optimizer):
     def __init__(
         self,
         model: Any,
-        lr: float = 1e-3,
+        lr: float | Schedule = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
@@ -118,19 +126,19 @@ class Adam(_Optimizer):
         self.betas, self.eps = betas, number(who, "eps", eps)
         self.weight_decay = number(who, "weight_decay", weight_decay)
 
-    def _decay(self) -> tuple[float, float]:
+    def _decay(self, lr: float) -> tuple[float, float]:
         """How much of a parameter joins its gradient, and how much of it is kept."""
         return self.weight_decay, 1.0
 
-    def _settings(self, steps: int) -> tuple[float, ...]:
+    def _settings(self, lr: float, steps: int) -> tuple[float, ...]:
         first, second = self.betas
         return (
             1 - first,
             1 - second,
-            self._lr / (1 - first**steps),
+            lr / (1 - first**steps),
             (1 - second**steps) ** -0.5,
             self.eps,
-            *self._decay(),
+            *self._decay(lr),
         )
 
 
@@ -140,12 +148,12 @@ class AdamW(Adam):
     def __init__(
         self,
         model: Any,
-        lr: float = 1e-3,
+        lr: float | Schedule = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
     ) -> None:
         super().__init__(model, lr, betas, eps, weight_decay)
 
-    def _decay(self) -> tuple[float, float]:
-        return 0.0, 1 - self._lr * self.weight_decay
+    def _decay(self, lr: float) -> tuple[float, float]:
+        return 0.0, 1 - lr * self.weight_decay

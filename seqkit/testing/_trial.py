@@ -38,7 +38,7 @@ class Trial:
 
     def outputs(self, recording: bool, draws: int = 0) -> list[LoDTensor]:
         """Every call with the same `draws` makes the same random draws."""
-        with using(recording=recording), seeding.keys_restored(self.seed + draws):
+        with using(recording=recording, learning=False), seeding.keys_restored(self.seed + draws):
             outputs = list(tensors_in(self._fn(*self._inputs)))
         if not outputs:
             raise NothingToCheck(f"{self.who}: the function returned no LoDTensor, so nothing was compared.")

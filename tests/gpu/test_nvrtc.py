@@ -66,6 +66,8 @@ def test_every_kernel_outside_loops_compiles(card, rng):
                 y = several(case.op(*case.tensors(case.draw(rng, lengths, dtype), lengths, "cpu")))[0]
                 if case.differentiable:
                     ops.sum(y).backward()
+            images = random_tensor(rng, lengths, 2, 4, 4, dtype=dtype, requires_grad=True)
+            ops.sum(nn.Pool2D("max", 2)(nn.Conv2D(2, 3)(images))).backward()
         ops.sum(sk.LoDTensor(np.ones((2048, 2), "f")) @ np.ones((2, 2048), "f"))  # large tiles, and a sum in stages
         for rule in (optim.SGD._rule, optim.Adam._rule):
             backend.map(rule, [backend.from_host(np.ones(2, "f"))] * len(rule.uses), (2,))

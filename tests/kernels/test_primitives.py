@@ -6,11 +6,13 @@ test_targets.py runs this file again for each of the other vector widths.
 import numpy as np
 import pytest
 
+import references
 import seqkit as sk
 from seqkit import nn, ops, testing
 from seqkit_kernels import formula as f
 from seqkit_kernels import get_backend
 from seqkit_kernels.segments import Segments
+from seqkit_kernels.windows import sliding
 from support import assert_same_bits, random_tensor
 
 WIDTHS = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 130, 259, 515]
@@ -113,6 +115,54 @@ def test_reductions_in_several_stages(kernels, rng, dtype):
         np.testing.assert_allclose(norms, np.linalg.norm(x[:, :, :1], axis=1) * 1e30, rtol=1e-6)
         x[-1, -1] = 99
         np.testing.assert_array_equal(kernels.reduce("max", x), x.max(1), strict=True)
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_softmax(kernels, rng, dtype, log):
+    def expected(s):
+        logarithms = (s + 200) - np.logaddexp.reduce(s.astype(np.longdouble) + 200, axis=0)
+        return logarithms if log else np.exp(logarithms)
+
+    lengths, tolerance = np.array([3, 0, 1, 37]), {"rtol": 16 * np.finfo(dtype).eps, "atol": 2 * np.finfo(dtype).eps}
+    for width in WIDTHS:
+        x = (rng.standard_normal((41, width)) - 200).astype(dtype)  # 0 is not a neutral padding
+        by_segment = np.concatenate([expected(s) for s in np.split(x, lengths.cumsum()[:-1]) if len(s)])
+        np.testing.assert_allclose(kernels.softmax(x, Segments(lengths), log), by_segment, **tolerance)
+        np.testing.assert_allclose(
+            kernels.softmax(x.reshape(-1, 1), width, log).reshape(x.shape), expected(x.T).T, **tolerance
+        )
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(1, 0), (1, 1), (2, 2)])
+def test_convolution(kernels, rng, dtype, stride, padding):
+    for channels, filters, height, width in [(1, 1, 3, 3), (3, 7, 5, 33), (9, 13, 11, 7), (67, 2, 4, 4)]:
+        shapes = (3, channels, height, width), (filters, channels, 3, 2), (filters,)
+        x, weight, bias = (whole_numbers(rng, shape, dtype) for shape in shapes)
+        padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+        patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (2, 3))[:, :, ::stride, ::stride]
+        y = np.einsum("nchwij,fcij->nfhw", patches, weight) + bias[:, None, None]
+        dy, (windows, _) = (
+            whole_numbers(rng, y.shape, dtype),
+            sliding((height, width), (3, 2), (stride,) * 2, (padding,) * 2),
+        )
+        x, weight, flat_dy = (each.reshape(*each.shape[:2], -1) for each in (x, weight, dy))
+        np.testing.assert_array_equal(kernels.convolve(x, weight, bias, windows).ravel(), y.ravel())
+        expected = np.einsum("nchwij,nfhw->fcij", patches, dy)
+        np.testing.assert_array_equal(kernels.convolution_gradient(x, flat_dy, windows).ravel(), expected.ravel())
+
+
+@pytest.mark.parametrize("size", [2, 3, 8, 9, 17])
+def test_crf_and_ctc(device, rng, dtype, size):
+    x, transition = rng.standard_normal((2 * size, size)), rng.standard_normal((size + 2, size))
+    tags = rng.integers(1, size, 2 * size)
+    scores, labels, shorter = (sk.LoDTensor(a, [len(a)], device=device) for a in (x.astype(dtype), tags, tags[:size]))
+    for loss, arguments, expected in [
+        (ops.linear_chain_crf, [scores, transition.astype(dtype), labels], references.crf_loss(x, transition, tags)),
+        (ops.ctc_loss, [scores, shorter], references.ctc_loss(x, tags[:size])),
+    ]:
+        np.testing.assert_allclose(loss(*arguments), expected, rtol=16 * np.finfo(dtype).eps)
+        if device == "cpu":
+            testing.check_gradients(loss, *arguments)
 
 
 def test_scatter_add_adds_in_row_order(kernels, rng, dtype):

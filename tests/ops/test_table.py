@@ -23,13 +23,16 @@ def test_every_op_and_operator_has_a_row():
 
 
 def expected_values(case, arrays, lengths):
+    """Each output, with its lengths."""
     arrays = [a.astype(np.float64) if a.dtype.kind == "f" else a for a in arrays]
     if case.reads == "batch":
-        return several(case.reference(*arrays))
-    if not lengths:  # one sequence shows the widths and dtypes
-        return [y[:0] for y in several(case.reference(*case.draw(np.random.default_rng(0), [1], np.float64)))]
+        return [(y, []) for y in several(case.reference(*arrays))]
     results = [several(case.reference(*case.shares(arrays, lengths, seq))) for seq in range(len(lengths))]
-    return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+    nothing = [y[:0] for y in several(case.reference(*case.draw(np.random.default_rng(0), [1], np.float64)))]
+    return [
+        (np.concatenate(parts), [] if case.per == "sequence" else [list(map(len, parts[1:]))])
+        for parts in zip(nothing, *results, strict=True)
+    ]
 
 
 def patterns(case):
@@ -43,9 +46,8 @@ def test_values_match_numpy_on_each_sequence(case, dtype, device, rng):
     for lengths in patterns(case):
         arrays = case.draw(rng, lengths, dtype)
         outputs = several(case.op(*case.tensors(arrays, lengths, device)))
-        for got, expected in zip(outputs, expected_values(case, arrays, lengths), strict=True):
-            keeps_lod = case.reads != "batch" and case.per == "row"
-            assert got.recursive_sequence_lengths() == ([lengths] if keeps_lod else [])
+        for got, (expected, levels) in zip(outputs, expected_values(case, arrays, lengths), strict=True):
+            assert got.recursive_sequence_lengths() == levels
             assert got.device == device
             if expected.dtype.kind == "f":
                 assert (got.shape, got.dtype) == (expected.shape, dtype)
@@ -67,6 +69,8 @@ def test_gradients_match_central_differences(case, device, rng):
 def test_a_batch_without_rows_gives_zero_gradients(case, device, rng):
     for lengths in ([], [0, 0]):
         inputs = case.tensors(case.draw(rng, lengths, np.float32), lengths, device)
+        if case.name == "sequence_unpad" and lengths:  # its input has a row for each sequence, which is then not empty
+            continue
         ops.sum(several(case.op(*inputs))[0]).backward()
         reached = [x for x in inputs if x.grad is not None]
         assert reached
@@ -78,25 +82,27 @@ def test_a_batch_without_rows_gives_zero_gradients(case, device, rng):
 @pytest.mark.parametrize("case", [case for case in CASES if case.reads != "batch"], ids=str)
 def test_a_sequence_gives_the_same_bits_alone_as_in_a_batch(case, device, rng):
     def results(arrays, lengths, cotangent):
-        """Each with what it has one row for."""
+        """The outputs and the gradients that are not shared, each divided among the sequences."""
         inputs = case.tensors(arrays, lengths, device)
         outputs = several(case.op(*inputs))
         if case.differentiable:
             outputs[0].backward(cotangent)
         pairs = zip(case.inputs, inputs, strict=True)
-        gradients = [(each.per, x.grad) for each, x in pairs if each.per != "shared" and x.grad is not None]
-        return [(per, y.numpy()) for per, y in [(case.per, y) for y in outputs] + gradients]
+        gradients = [x.grad for each, x in pairs if each.per != "shared" and x.grad is not None]
+        return list(map(by_sequence, outputs + gradients))
+
+    def by_sequence(y):
+        return y.to_sequences() if y.lod() else list(y.numpy()[:, None])
 
     lengths = [7, 0, 1, 70, 3]
     arrays = case.draw(rng, lengths, np.float32)
-    cotangent = rng.standard_normal(several(case.op(*case.tensors(arrays, lengths, device)))[0].shape, np.float32)
+    first = several(case.op(*case.tensors(arrays, lengths, device)))[0]
+    cotangent = sk.LoDTensor(rng.standard_normal(first.shape, np.float32), first.recursive_sequence_lengths())
     together = results(arrays, lengths, cotangent)
     for seq, length in enumerate(lengths):
-        start = sum(lengths[:seq])
-        part = {"row": slice(start, start + length), "sequence": slice(seq, seq + 1)}
-        alone = results(case.shares(arrays, lengths, seq), [length], cotangent[part[case.per]])
-        for (per, got), (_, whole) in zip(alone, together, strict=True):
-            assert_same_bits(got, whole[part[per]])
+        alone = results(case.shares(arrays, lengths, seq), [length], by_sequence(cotangent)[seq])
+        for (got,), whole in zip(alone, together, strict=True):
+            assert_same_bits(got, whole[seq])
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -30,10 +30,10 @@ def recurrence(case, role, drive, *inputs):
         for each, x in zip(case.inputs, inputs, strict=True):
             if each.per != "shared":
                 x = rnn.static_input(x) if role == "static" else rnn.step_input(x)
-                x = nudged(x, ops.sequence_expand_as(h, x) if role != "step" and each.per == "row" else h)
+                x = nudged(x, ops.sequence_expand_as(h, x) if role != "step" and each.per != "sequence" else h)
             arguments.append(x)
         for y in several(case.op(*arguments)):
-            y = ops.sequence_pool(y, "sum") if role != "step" and case.per == "row" else y
+            y = ops.sequence_pool(y, "sum") if role != "step" and case.per != "sequence" else y
             rnn.output(y)
             if size := math.prod(y.shape[1:]):
                 total = total + ops.sum(ops.reshape(y, [-1, size]).astype(h.dtype), -1, keepdims=True) * 0.03
@@ -42,15 +42,13 @@ def recurrence(case, role, drive, *inputs):
 
 
 def inputs_for(case, role, device, rng):
-    inner = [1, 3, 0, 2, 4, 1]
-    lengths, levels = {
-        "step": (STEPS, {"row": [STEPS]}),
-        "static": ([3, 2, 0, 4], {"row": [[3, 2, 0, 4]]}),
-        "nested": (inner, {"row": [STEPS, inner], "sequence": [STEPS]}),
-    }[role]
+    lengths, outer = {"step": (STEPS, []), "static": ([3, 2, 0, 4], []), "nested": ([1, 3, 0, 2, 4, 1], [STEPS])}[role]
     pairs = zip(case.inputs, case.draw(rng, lengths, np.float64), strict=True)
     drive = sk.LoDTensor(rng.standard_normal((sum(STEPS), 1)), STEPS, device=device)
-    return drive, *(sk.LoDTensor(array, levels.get(each.per), device=device) for each, array in pairs)
+    return drive, *(
+        sk.LoDTensor(array, None if each.per == "shared" else outer + each.levels(lengths), device=device)
+        for each, array in pairs
+    )
 
 
 def roles(case):
@@ -66,6 +64,19 @@ def test_every_path_agrees_with_the_reference_path(case, role, device, rng):
     testing.check_parity(
         lambda *xs: recurrence(case, role, *xs), *inputs, devices=[device], paths=["reference", "batch", "sequence"]
     )
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.reads == "sequence"], ids=str)
+def test_an_op_that_no_memory_feeds_is_hoisted_and_gives_what_it_does_outside(case, device, rng):
+    _, *inputs = inputs_for(case, "nested", device, rng)
+    rnn = sk.DynamicRNN()
+    with rnn.block():
+        pairs = zip(case.inputs, inputs, strict=True)
+        rnn.output(*several(case.op(*(x if each.per == "shared" else rnn.step_input(x) for each, x in pairs))))
+    assert "Left op by op: nothing" in rnn.explain()
+    for inside, outside in zip(several(rnn()), several(case.op(*inputs)), strict=True):
+        assert inside.lod() == outside.lod()
+        np.testing.assert_allclose(inside.numpy(), outside.numpy(), rtol=1e-12, strict=True)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.reads == "batch"], ids=str)

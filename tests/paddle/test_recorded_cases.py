@@ -1,4 +1,4 @@
-"""Outputs and gradients recorded from PaddlePaddle 1.8.5. To cover a further op, add its entry to `OPS`."""
+"""Outputs and gradients recorded from PaddlePaddle 1.8.5."""
 
 import gzip
 import json
@@ -62,11 +62,29 @@ def nested(rnn, x, W, U, b, pool_type):
 
 PROGRAMS = {f.__name__: f for f in (static_last, boot_memory, attention, two_in_two_out, nested)}
 
+
+def crf_decoding(emission, transition, label=None):
+    tags = ops.crf_decoding(emission, transition)
+    return tags if label is None else (tags == label).astype("int64")
+
+
+def edit_distance(**arguments):
+    distances = ops.edit_distance(**arguments)
+    return distances, sk.LoDTensor([len(distances)])
+
+
+def without(attribute, op):
+    return lambda **arguments: op(**{name: value for name, value in arguments.items() if name != attribute})
+
+
 # Each entry takes the case's inputs and attributes by name, and returns its outputs in the stored order.
-OPS = {
-    "sequence_pool": ops.sequence_pool,
-    "sequence_softmax": ops.sequence_softmax,
-    "sequence_expand_as": ops.sequence_expand_as,
+OPS = {name: getattr(ops, name) for name in ops.__all__ if not name.startswith("dynamic")} | {
+    "sequence_concat": lambda **inputs: ops.sequence_concat(list(inputs.values())),
+    "sequence_conv": without("filter_size", ops.sequence_conv),
+    "row_conv": without("future_context_size", ops.row_conv),
+    "warpctc": without("norm_by_times", ops.ctc_loss),
+    "crf_decoding": crf_decoding,
+    "edit_distance": edit_distance,
 }
 OPS_WITH_A_PATH = {
     "dynamic_lstm": ops.dynamic_lstm,
@@ -115,6 +133,5 @@ def test_recurrence(case, path, device):
     check_case(case, OPS_WITH_A_PATH[case["op"]], device, path=path)
 
 
-def test_every_exported_op_with_recorded_cases_has_an_entry():
-    exported = {case["op"] for case in CASES} & {*ops.__all__, "dynamic_rnn"}
-    assert exported <= {*OPS, *OPS_WITH_A_PATH}
+def test_every_recorded_case_is_run():
+    assert len([case for case in CASES if case["op"] in OPS | OPS_WITH_A_PATH]) == len(CASES) == 141

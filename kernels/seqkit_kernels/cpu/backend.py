@@ -8,7 +8,8 @@ from ..backend import Loop, Shape, first_outside
 from ..formula import INT64
 from ..program import Program
 from ..segments import Segments
-from . import loop, matmul, memory, pointwise, reduce
+from ..windows import Windows
+from . import convolution, crf, ctc, loop, matmul, memory, pointwise, reduce, softmax
 
 
 class CpuBackend:
@@ -21,6 +22,11 @@ class CpuBackend:
     outer = staticmethod(matmul.outer)
     reduce = staticmethod(reduce.reduce)
     matmul = staticmethod(matmul.matmul)
+    softmax = staticmethod(softmax.softmax)
+    convolve = staticmethod(convolution.convolve)
+    convolution_gradient = staticmethod(convolution.weight_gradient)
+    crf = staticmethod(crf.crf)
+    ctc = staticmethod(ctc.ctc)
 
     def from_host(self, array: np.ndarray) -> np.ndarray:
         flags = array.flags
@@ -57,6 +63,9 @@ class CpuBackend:
     def pool(self, kind: str, x: np.ndarray, segments: Segments) -> np.ndarray:
         return reduce.pool(kind, x, segments.offsets)
 
+    def contains(self, ids: np.ndarray, value: int) -> bool:
+        return value in ids
+
     def gather(self, table: np.ndarray, ids: np.ndarray) -> np.ndarray:
         # The ids are in range; the default mode would check them again, through a second copy of the result.
         return table.take(ids, 0, memory.empty((len(ids), table.shape[1]), table.dtype), mode="clip")
@@ -75,6 +84,30 @@ class CpuBackend:
         out = memory.empty((len(x), k), INT64)
         if out.size:
             indexing.top_k(x, out)
+        return out
+
+    def unfold(self, x: np.ndarray, windows: Windows, fill: float) -> np.ndarray:
+        from . import indexing
+
+        out = memory.empty((len(x), *windows.sources.shape), x.dtype)
+        if out.size:
+            indexing.unfold(x, windows.sources.ravel(), np.full(1, fill, x.dtype), out.reshape(len(x), -1))
+        return out
+
+    def viterbi(self, emissions: np.ndarray, transitions: np.ndarray, steps: Segments) -> np.ndarray:
+        from . import decoding
+
+        out = memory.empty((steps.total, 1), INT64)
+        if out.size:
+            decoding.viterbi(emissions, transitions, steps.offsets, out.ravel())
+        return out
+
+    def edit_distance(self, a: np.ndarray, a_steps: Segments, b: np.ndarray, b_steps: Segments) -> np.ndarray:
+        from . import decoding
+
+        out = memory.empty((a_steps.count, 1), INT64)
+        if out.size:
+            decoding.edit_distance(a.ravel(), a_steps.offsets, b.ravel(), b_steps.offsets, out.ravel())
         return out
 
     def compile_loop(self, program: Program) -> Loop:

@@ -7,14 +7,14 @@ import numba
 import numpy as np
 
 
-def _compiled(function: Callable[..., None]) -> Any:
+def compiled(function: Callable[..., None]) -> Any:
     try:
         return numba.njit(nogil=True, cache=True)(function)
     except RuntimeError:  # Numba found no folder that it can write to
         return numba.njit(nogil=True)(function)
 
 
-@_compiled
+@compiled
 def scatter_add(rows: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
     """out[ids[r]] += rows[r], in row order. The ids were checked, but their array is the user's to change."""
     for row in range(len(ids)):
@@ -25,7 +25,7 @@ def scatter_add(rows: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
             target[column] += source[column]
 
 
-@_compiled
+@compiled
 def top_k(x: np.ndarray, out: np.ndarray) -> None:
     """out [rows, k]: the best columns of each row of x, kept sorted by insertion. 1 <= k <= columns."""
     k = out.shape[1]
@@ -42,3 +42,12 @@ def top_k(x: np.ndarray, out: np.ndarray) -> None:
                 place -= 1
             if place < k:
                 best[place] = column
+
+
+@compiled
+def unfold(x: np.ndarray, sources: np.ndarray, fill: np.ndarray, out: np.ndarray) -> None:
+    """out[r, i] = x[r, sources[i]], or fill[0] where that source is negative."""
+    for row in range(len(x)):
+        pixels, unfolded = x[row], out[row]
+        for i in range(len(sources)):
+            unfolded[i] = pixels[sources[i]] if sources[i] >= 0 else fill[0]

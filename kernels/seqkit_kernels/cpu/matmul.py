@@ -39,7 +39,7 @@ def _part(total: Val, index: Val, parts: Val, grain: int = 1) -> tuple[Val, Val]
     return start, (grains * (index + 1) // parts * grain).at_most(total) - start
 
 
-def _generate_packing(module: ir.Module, target: Target, dtype: np.dtype, panel: int) -> Code:
+def generate_packing(module: ir.Module, target: Target, dtype: np.dtype, panel: int) -> Code:
     """Packs the `[depth, width]` matrix whose element (k, n) is `source[k * by_row + n * by_column]`.
 
     One of the two strides is 1.
@@ -86,7 +86,7 @@ def _generate_packing(module: ir.Module, target: Target, dtype: np.dtype, panel:
 def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
     panel, strip, size = target.panel(dtype), target.lanes(dtype), dtype.itemsize
     product = generate_product(module, target, dtype)
-    pack_block, pack_strips = (_generate_packing(module, target, dtype, width) for width in (panel, strip))
+    pack_block, pack_strips = (generate_packing(module, target, dtype, width) for width in (panel, strip))
 
     with Code(module, target, "columns_of_product", 3) as part:
         parts, rows, lefts, addends, outs, packed, depth, width, backwards = part.words(part.args[0], 9)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 
 from ..backend import Shape, first_outside
-from . import indexing, loop, matmul, pointwise, reduce
+from . import alignment, convolution, indexing, loop, matmul, pointwise, reduce
 from .device import Device
 from .driver import DeviceArray, Driver
 
@@ -21,17 +21,19 @@ class CudaBackend:
         self.scatter_add = partial(indexing.scatter_add, self.device)
         self.pack = partial(matmul.pack, self.device)
         self.matmul, self.outer = partial(matmul.matmul, self.device), partial(matmul.outer, self.device)
+        self.transpose, self.softmax = partial(pointwise.transpose, self.device), partial(reduce.softmax, self.device)
+        self.unfold = partial(convolution.unfold, self.device)
+        self.convolve = partial(convolution.convolve, self.device)
+        self.convolution_gradient = partial(convolution.weight_gradient, self.device)
+        self.crf, self.viterbi = partial(alignment.crf, self.device), partial(alignment.viterbi, self.device)
+        self.ctc = partial(alignment.ctc, self.device)
+        self.edit_distance = partial(alignment.edit_distance, self.device)
         self.compile_loop = lru_cache(maxsize=256)(partial(loop.CudaLoop, self.device))
 
     def broadcast(self, x: DeviceArray, shape: Shape) -> DeviceArray:
         out = pointwise.copy(self.device, pointwise.whole(x, len(shape)), shape)
         out.bounds = None  # a loop's memories start as broadcasts, and are then written to
         return out
-
-    def transpose(self, x: DeviceArray, axes: Shape) -> DeviceArray:
-        strides = pointwise.whole(x, len(axes)).strides
-        view = pointwise.View(x, tuple(strides[axis] for axis in axes))
-        return pointwise.copy(self.device, view, tuple(x.shape[axis] for axis in axes))
 
     def slice(self, x: DeviceArray, start: int, stop: int) -> DeviceArray:
         outer, _, inner = x.shape
@@ -44,3 +46,7 @@ class CudaBackend:
     def first_outside(self, ids: DeviceArray, bound: int) -> int | None:
         known_to_fit = ids.size == 0 or (ids.bounds is not None and ids.bounds[0] >= 0 and ids.bounds[1] < bound)
         return None if known_to_fit else first_outside(self.to_host(ids), bound)
+
+    def contains(self, ids: DeviceArray, value: int) -> bool:
+        possible = ids.size > 0 and (ids.bounds is None or ids.bounds[0] <= value <= ids.bounds[1])
+        return possible and value in self.to_host(ids)

@@ -59,7 +59,7 @@ class Device:
         self.driver, self.limits = driver, driver.limits
         self._kernels = lru_cache(maxsize=1024)(lambda make, *settings: Kernel(driver, make(*settings)))
         self._scalars = lru_cache(maxsize=256)(lambda raw, dtype: self._upload(np.frombuffer(raw, dtype).reshape(())))
-        self._derived: WeakKeyDictionary[Segments, dict[Any, Any]] = WeakKeyDictionary()
+        self._derived: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
     def kernel(self, make: Callable[..., Source], *settings: Hashable) -> Kernel:
         """The kernel of `make(*settings)`, compiled on first use."""
@@ -76,11 +76,11 @@ class Device:
     def download(self, array: DeviceArray) -> np.ndarray:
         return self.driver.download(array.memory).reshape(array.shape)
 
-    def table(self, segments: Segments, derive: Callable[[Segments], np.ndarray]) -> DeviceArray:
-        """`derive(segments)` on the device, uploaded once for as long as `segments` lives."""
-        tables = self._derived.setdefault(segments, {})
+    def table(self, structure: T, derive: Callable[[T], np.ndarray]) -> DeviceArray:
+        """`derive(structure)` on the device, uploaded once for as long as `structure` lives."""
+        tables = self._derived.setdefault(structure, {})
         if derive not in tables:
-            tables[derive] = self.upload(derive(segments))
+            tables[derive] = self.upload(derive(structure))
         return tables[derive]
 
     def offsets(self, segments: Segments) -> DeviceArray:

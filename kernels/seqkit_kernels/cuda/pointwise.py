@@ -75,6 +75,11 @@ def copy(device: Device, view: View, shape: Shape) -> DeviceArray:
     return out
 
 
+def transpose(device: Device, x: DeviceArray, axes: Shape) -> DeviceArray:
+    strides = whole(x, len(axes)).strides
+    return copy(device, View(x, tuple(strides[axis] for axis in axes)), tuple(x.shape[axis] for axis in axes))
+
+
 def zeros(device: Device, shape: Shape, dtype: np.dtype) -> DeviceArray:
     """To be written to, so it has no `bounds`."""
     out = copy(device, whole(device.upload(np.zeros((), dtype)), len(shape)), shape)

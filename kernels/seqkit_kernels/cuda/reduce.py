@@ -28,6 +28,10 @@ def pool_source(kind: str, dtype: np.dtype) -> Source:
     )
 
 
+def softmax_source(dtype: np.dtype, log: bool, lanes: int) -> Source:
+    return assemble(["scalar.cuh", "softmax.cu"], {"T": dtype, "LOG": log, "LANES": lanes})
+
+
 def reduce(device: Device, kind: str, x: DeviceArray) -> DeviceArray:
     """Long axes shrink in stages. The chunks, and so the order of a sum, depend on the axis's length alone."""
     (outer, n, inner), dtype = x.shape, x.dtype
@@ -48,4 +52,17 @@ def pool(device: Device, kind: str, x: DeviceArray, segments: Segments) -> Devic
     out = device.empty((segments.count, x.shape[1]), x.dtype)
     if out.size:
         device.kernel(pool_source, kind, x.dtype).over(out.size, x, device.offsets(segments), out, out.size, x.shape[1])
+    return out
+
+
+def softmax(device: Device, x: DeviceArray, segments: Segments | int, log: bool) -> DeviceArray:
+    out, (rows, width) = device.empty(x.shape, x.dtype), x.shape
+    if out.size:
+        if isinstance(segments, int):
+            offsets, count, length = device.upload(np.zeros((), np.int64)), rows // segments, segments
+        else:
+            offsets, count, length = device.offsets(segments), segments.count, 0
+        lanes = WARP if width == 1 else 1
+        kernel = device.kernel(softmax_source, x.dtype, log, lanes)
+        kernel.over(count * width * lanes, x, offsets, out, count * width, length, width)
     return out

@@ -112,6 +112,12 @@ class Code:
         indices = Val(self.builder, ir.VectorType(I32, count)(list(range(count))), int32)
         return Lanes(count, indices < active.at_most(count).cast(int32).splat(count))
 
+    def lanes_of(self, bits: Val, count: int) -> Lanes:
+        """Lane i is on if bit i is."""
+        int32 = np.dtype(np.int32)
+        powers = Val(self.builder, ir.VectorType(I32, count)([1 << lane for lane in range(count)]), int32)
+        return Lanes(count, (bits.cast(int32).splat(count) & powers).differs(0))
+
     def pointer(self, address: Val, index: Operand = 0, dtype: np.dtype = INT64) -> ir.Value:
         base = self.builder.inttoptr(address.ir, POINTER)
         return self.builder.gep(base, [self.constant(index).ir], source_etype=llvm_type(dtype))

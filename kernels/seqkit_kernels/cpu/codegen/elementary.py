@@ -3,12 +3,16 @@
 Each is good to a few units in the last place, passes NaN on and saturates for huge arguments.
 """
 
+import functools
 import math
+import operator
 
 import numpy as np
 
 from .code import Code
 from .values import Val
+
+LOWEST = -1e300  # a shift for float64 logarithms that keeps minus infinity from making NaN
 
 # ln 2 in two parts. The first ends in enough zero bits for its product with an exponent to be exact.
 _LN2 = {4: (0.693359375, -2.1219444005469058e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
@@ -78,3 +82,9 @@ def log(code: Code, x: Val) -> Val:
     result = code.fma(n, high, code.fma(s, series, n * low))
     special = x.equals(0).choose(x.like(-math.inf), (x < 0).choose(x.like(math.nan), x))
     return ((x > 0) & (x < math.inf)).choose(result, special)
+
+
+def log_add(code: Code, *terms: Val) -> Val:
+    """log(exp(a) + exp(b) + ...), for float64 terms."""
+    top = functools.reduce(Val.at_least, terms, terms[0].like(LOWEST))
+    return top + log(code, functools.reduce(operator.add, [exp(code, term - top) for term in terms]))

@@ -1,0 +1,144 @@
+"""Convolution as the tiled product of the filters and one panel of unfolded pixels, which never leaves the cache."""
+
+from functools import cache, lru_cache
+
+import numpy as np
+from llvmlite import ir
+
+from ..formula import INT64
+from ..windows import OUTSIDE, Windows
+from . import memory, pointwise, reduce, threads
+from .codegen.code import Code
+from .codegen.jit import Library, Native
+from .codegen.target import Target, host_target
+from .codegen.values import Val
+from .matmul import WORK_PER_THREAD, generate_packing
+from .tiles import generate_product
+
+_TOGETHER = 8  # channels unfolded at once; more would fight over one cache set when an image's size is a power of two
+_CHANNEL_BLOCK = 64  # of a weight gradient's task; whole panels, whatever the number of taps
+_MOST_PARTIALS, _PARTIAL_ELEMENTS = 16, 1 << 20
+
+
+@lru_cache(maxsize=64)
+def _runs(windows: Windows, lanes: int, panel: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each vector of windows, at each tap, as a few masked loads of neighbouring pixels.
+
+    Returns where the loads of each (vector, tap) start, and for each load its first pixel and its mask's bits.
+    """
+    padded = np.pad(windows.sources, [(0, 0), (0, -windows.count % panel)], constant_values=OUTSIDE)
+    cells, span = padded.reshape(windows.taps, -1, lanes).transpose(1, 0, 2).reshape(-1, lanes), windows.size + lanes
+    cell, lane = np.nonzero(cells != OUTSIDE)
+    keys, run = np.unique(cell * span + cells[cell, lane] - lane + lanes, return_inverse=True)
+    loads = np.stack([keys % span - lanes, np.bincount(run, 1 << lane).astype(np.int64)], 1)
+    return (keys // span).searchsorted(np.arange(len(cells) + 1)).astype(np.int64), loads
+
+
+def _generate_unfolding(module: ir.Module, target: Target, dtype: np.dtype) -> Code:
+    """Fills `out [channels, taps, panel]` with panel number `index` of the windows of `image [channels, size]`."""
+    count, panel = target.lanes(dtype), target.panel(dtype)
+    with Code(module, target, "unfold", 8) as code:
+        image, channels, size, taps, starts, loads, index, out = code.args
+
+        def unfold(first: Val, together: int) -> None:
+            with code.range(0, panel // count) as vector, code.range(0, taps) as tap:
+                merged = [code.variable(code.constant(0, dtype, count)) for _ in range(together)]
+                cell = (index * (panel // count) + vector) * taps + tap
+                with code.range(code.load(starts, cell), code.load(starts, cell + 1)) as load:
+                    pixel, bits = code.words(loads + load * 16, 2)
+                    lanes = code.lanes_of(bits, count)
+                    assert lanes.mask is not None
+                    for i, each in enumerate(merged):
+                        new = code.load(image, (first + i) * size + pixel, dtype, lanes)
+                        each.set(lanes.mask.choose(new, each.get()))
+                for i, each in enumerate(merged):
+                    code.store(each.get(), out, ((first + i) * taps + tap) * panel + vector * count)
+
+        whole = channels // _TOGETHER * _TOGETHER
+        with code.range(0, whole, _TOGETHER) as channel:
+            unfold(channel, _TOGETHER)
+        with code.range(whole, channels) as channel:
+            unfold(channel, 1)
+    return code
+
+
+def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
+    """A piece is one panel of one image's windows. Each thread has its own row of `tables` and of `scratch`."""
+    panel, item = target.panel(dtype), dtype.itemsize
+    product, unfold = generate_product(module, target, dtype), _generate_unfolding(module, target, dtype)
+    pack = generate_packing(module, target, dtype, panel)
+
+    with Code(module, target, "convolve", 3) as code:
+        arguments, task, thread = code.args
+        tasks, images, channels, size, filters, taps, count = code.words(arguments, 7)
+        x, starts, loads, tables, scratch, weight, bias, out = code.arrays(arguments, 8, 7)
+        depth, panels = channels * taps, (count + (panel - 1)) // panel
+        lefts, addends, outs = (tables + (thread * 3 + i) * filters * 8 for i in range(3))
+        packed = scratch + thread * depth * (panel * item)
+        with code.range(0, filters) as f:
+            code.store(weight + f * depth * item, lefts, f)
+            code.store(bias + f * (panel * item), addends, f)
+        with code.range(images * panels * task // tasks, images * panels * (task + 1) // tasks) as piece:
+            image, index = piece // panels, piece % panels
+            code.call(unfold, x + image * channels * size * item, channels, size, taps, starts, loads, index, packed)
+            with code.range(0, filters) as f:
+                code.store(out + ((image * filters + f) * count + index * panel) * item, outs, f)
+            width = (count - index * panel).at_most(panel)
+            code.call(product, filters, lefts, addends, outs, 1, packed, depth, 0, width, 0, 0)
+
+    with Code(module, target, "weight_gradient", 3) as code:
+        arguments, task, thread = code.args
+        parts, images, channels, size, filters, taps, count = code.words(arguments, 7)
+        x, starts, loads, tables, scratch, dy, partials = code.arrays(arguments, 7, 7)
+        part, first, panels = task % parts, task // parts * _CHANNEL_BLOCK, (count + (panel - 1)) // panel
+        block = (channels - first).at_most(_CHANNEL_BLOCK)
+        lefts, outs = (tables + (thread * 2 + i) * filters * 8 for i in range(2))
+        unfolded, packed = (scratch + (thread * 2 + i) * taps * (_CHANNEL_BLOCK * panel * item) for i in range(2))
+        with code.range(0, filters) as f:
+            code.store(partials + ((part * filters + f) * channels + first) * taps * item, outs, f)
+        with code.range(images * panels * part // parts, images * panels * (part + 1) // parts) as piece:
+            image, index = piece // panels, piece % panels
+            source, depth = x + (image * channels + first) * size * item, (count - index * panel).at_most(panel)
+            code.call(unfold, source, block, size, taps, starts, loads, index, unfolded)
+            code.call(pack, unfolded, 1, panel, depth, block * taps, packed)
+            with code.range(0, filters) as f:
+                code.store(dy + ((image * filters + f) * count + index * panel) * item, lefts, f)
+            code.call(product, filters, lefts, outs, outs, 1, packed, depth, 0, block * taps, 0, 0)
+
+
+@cache
+def _kernels(dtype: np.dtype) -> list[Native]:
+    names = ("convolve", "weight_gradient")
+    return list(map(Library(names, _generate, dtype).task, names))
+
+
+def convolve(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, windows: Windows) -> np.ndarray:
+    (images, channels, size), (filters, _, taps), dtype = x.shape, weight.shape, x.dtype
+    out, pool, panel = memory.empty((images, filters, windows.count), dtype), threads.pool(), host_target().panel(dtype)
+    if out.size:
+        starts = pointwise.broadcast(np.zeros((), dtype) if bias is None else bias[:, None], (filters, panel))
+        tables, scratch = (
+            memory.empty((pool.size, 3, filters), INT64),
+            memory.empty((pool.size, channels, taps, panel), dtype),
+        )
+        arrays = x, *_runs(windows, host_target().lanes(dtype), panel), tables, scratch, weight, starts, out
+        tasks = 4 * threads.share(out.size * channels * taps, WORK_PER_THREAD) - 3
+        sizes = tasks, images, channels, size, filters, taps, windows.count
+        pool.run(_kernels(dtype)[0], [*sizes, *map(id, arrays)], tasks)
+    return out
+
+
+def weight_gradient(x: np.ndarray, dy: np.ndarray, windows: Windows) -> np.ndarray:
+    """The pieces form a number of partial sums that does not depend on the number of threads."""
+    (images, channels, size), dtype, taps, pool = x.shape, x.dtype, windows.taps, threads.pool()
+    shape, panel = (dy.shape[1], channels, taps), host_target().panel(dtype)
+    if x.size == 0 or dy.size == 0:
+        return np.zeros(shape, dtype)
+    pieces, elements = images * -(-windows.count // panel), shape[0] * channels * taps
+    parts = max(1, min(pieces, _MOST_PARTIALS, _PARTIAL_ELEMENTS // elements))
+    partials, tables = memory.zeros((1, parts, elements), dtype), memory.empty((pool.size, 2, shape[0]), INT64)
+    scratch = memory.empty((pool.size, 2, _CHANNEL_BLOCK, taps, panel), dtype)
+    arrays = x, *_runs(windows, host_target().lanes(dtype), panel), tables, scratch, dy, partials
+    sizes = parts, images, channels, size, shape[0], taps, windows.count
+    pool.run(_kernels(dtype)[1], [*sizes, *map(id, arrays)], parts * -(-channels // _CHANNEL_BLOCK))
+    return reduce.reduce("sum", partials).reshape(shape)

@@ -1,0 +1,30 @@
+// Each block takes every gridDim-th of `count` sequences, and adds to its own transition gradient in `partials`,
+// which start as zeros. `probabilities [rows, tags]` is scratch. Only the thread of a tag adds to that tag's moves.
+KERNEL crf_gradients(const T* __restrict__ emissions, const T* __restrict__ transitions, const i64* __restrict__ labels,
+                     const i64* __restrict__ offsets, i64 tags, const double* __restrict__ incoming,
+                     const T* __restrict__ dy, i64 count, double* probabilities, T* __restrict__ d_emissions,
+                     T* __restrict__ partials) {
+  const Chain chain{emissions, transitions, incoming, tags};
+  T* d_transitions = partials + blockIdx.x * (MOVES + tags) * tags;
+  for (i64 sequence = blockIdx.x; sequence < count; sequence += gridDim.x) {
+    const i64 start = offsets[sequence], last = offsets[sequence + 1] - 1;
+    const double scale = dy[sequence];
+    for (i64 row = last; row >= start; --row) {
+      for (i64 tag = threadIdx.x; tag < tags; tag += THREADS) {
+        double probability = row == last ? exp(chain.ended(row, tag) - chain.total(row)) : 0;
+        for (i64 next = 0; row < last && next < tags; ++next) {
+          const i64 at = (row + 1) * tags + next;
+          const double both = probabilities[at] * exp(chain.moved(row + 1, tag, next) - at_least(incoming[at], LOWEST));
+          const bool labelled = tag == labels[row] && next == labels[row + 1];
+          d_transitions[(MOVES + tag) * tags + next] += T(scale * (both - labelled));
+          probability += both;
+        }
+        probabilities[row * tags + tag] = probability;
+        const T gradient = d_emissions[row * tags + tag] = T(scale * (probability - (tag == labels[row])));
+        if (row == start) d_transitions[START * tags + tag] += gradient;
+        if (row == last) d_transitions[STOP * tags + tag] += gradient;
+      }
+      __syncthreads();
+    }
+  }
+}

@@ -1,0 +1,49 @@
+"""Which pixels each window of a convolution or pooling covers, on the host."""
+
+from __future__ import annotations
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+OUTSIDE = -1
+Pair = tuple[int, int]
+
+
+class Windows:
+    """`sources[tap, window]` is a pixel of a flat image of `size` pixels, or OUTSIDE. No tap reads a pixel twice.
+
+    Kernels know nothing else of strides and padding, so a gradient is the same kernel with another table.
+    """
+
+    def __init__(self, sources: np.ndarray, size: int) -> None:
+        self.sources, self.size = sources, size
+        self.taps, self.count = sources.shape
+
+    @cached_property
+    def inverse(self) -> Windows:
+        """For each tap and pixel, the window that reads the pixel there."""
+        tap, window = np.nonzero(self.sources != OUTSIDE)
+        table = np.full((self.taps, self.size), OUTSIDE, np.int64)
+        table[tap, self.sources[tap, window]] = window
+        return Windows(table, self.count)
+
+    @cached_property
+    def readers(self) -> Windows:
+        """For each pixel, the entries of the flattened `sources` that name it."""
+        windows = self.inverse.sources
+        entries = np.where(windows == OUTSIDE, OUTSIDE, windows + self.count * np.arange(self.taps)[:, None])
+        most = (entries != OUTSIDE).sum(0).max(initial=1)
+        return Windows(np.sort(entries, 0)[-most:].copy(), self.sources.size)
+
+
+@lru_cache(maxsize=32)
+def sliding(image: Pair, kernel: Pair, stride: Pair, padding: Pair) -> tuple[Windows, Pair]:
+    """The windows of a kernel that fits the padded image, and how many there are down and across."""
+    y, x = (
+        np.arange(k)[:, None] + np.arange(-pad, size + pad - k + 1, step)
+        for size, k, step, pad in zip(image, kernel, stride, padding, strict=True)
+    )
+    grid, y, x = (y.shape[1], x.shape[1]), y[:, None, :, None], x[None, :, None, :]
+    sources = np.where((y >= 0) & (y < image[0]) & (x >= 0) & (x < image[1]), y * image[1] + x, OUTSIDE)
+    return Windows(sources.reshape(kernel[0] * kernel[1], -1).astype(np.int64), image[0] * image[1]), grid

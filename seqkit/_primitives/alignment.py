@@ -1,0 +1,70 @@
+"""Dynamic programs over each innermost sequence. They take real tensors; `composite` brings them into blocks."""
+
+from dataclasses import dataclass
+
+from seqkit_kernels.backend import Array, Backend, PullBack
+from seqkit_kernels.formula import INT64
+
+from .._core import tape
+from .._core.mode import mode
+from .._core.op import Gradients, Op, Spec, common_backend
+from .._core.tensor import LoDTensor
+from .sequence import per_sequence
+
+
+class _Loss(Op):
+    """`[sequences, 1]`, from floating-point inputs and then the labels. The back end keeps what its gradient needs."""
+
+    def solve(self, kernels: Backend, *inputs: LoDTensor) -> tuple[Array, PullBack]:
+        raise NotImplementedError
+
+    def run(self, *inputs: LoDTensor) -> LoDTensor:
+        kernels, structure = common_backend(self, inputs), inputs[0]._lod
+        losses, pull_back = self.solve(kernels, *inputs)
+
+        def gradients(dy: LoDTensor) -> Gradients:
+            return [*(LoDTensor._wrap(kernels, dx) for dx in pull_back(dy._data)), None]
+
+        y = LoDTensor._wrap(kernels, losses, structure.outer(structure.depth - 1))
+        wanted = mode.recording and any(x.requires_grad for x in inputs)
+        return tape.record(self.name, gradients, inputs, [y])[0] if wanted else y
+
+
+class CrfLoss(_Loss):
+    name = "linear_chain_crf"
+
+    def solve(self, kernels: Backend, *inputs: LoDTensor) -> tuple[Array, PullBack]:
+        emissions, transitions, labels = inputs
+        return kernels.crf(emissions._data, transitions._data, labels._data, emissions._lod.levels[-1])
+
+
+@dataclass(frozen=True)
+class CtcLoss(_Loss):
+    blank: int
+    name = "ctc_loss"
+
+    def solve(self, kernels: Backend, *inputs: LoDTensor) -> tuple[Array, PullBack]:
+        log_probs, labels = inputs
+        return kernels.ctc(log_probs._data, log_probs._lod.levels[-1], labels._data, labels._lod.levels[-1], self.blank)
+
+
+class Viterbi(Op):
+    name = "crf_decoding"
+    differentiable = False
+
+    def infer(self, emissions: LoDTensor, transitions: LoDTensor) -> Spec:
+        return Spec((emissions._shape[0], 1), INT64, emissions._lod)
+
+    def forward(self, kernels: Backend, out: Spec, emissions: LoDTensor, transitions: LoDTensor) -> Array:
+        return kernels.viterbi(emissions._data, transitions._data, emissions._lod.levels[-1])
+
+
+class EditDistance(Op):
+    name = "edit_distance"
+    differentiable = False
+
+    def infer(self, a: LoDTensor, b: LoDTensor) -> Spec:
+        return per_sequence(a, (1,), INT64)
+
+    def forward(self, kernels: Backend, out: Spec, a: LoDTensor, b: LoDTensor) -> Array:
+        return kernels.edit_distance(a._data, a._lod.levels[-1], b._data, b._lod.levels[-1])

@@ -1,0 +1,62 @@
+"""Ops that are written in other ops but need real lengths, which a block therefore records whole."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seqkit_kernels import get_backend
+from seqkit_kernels.segments import Segments
+
+from .._core import lod
+from .._core.lod import SymbolicLoD
+from .._core.mode import user_line, using
+from .._core.op import Op, Spec, apply
+from .._core.tensor import ROWS, LoDTensor, has_rows
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    """`function(*inputs, *options)`: a tensor with the inputs' outer levels, and so with their sequences in order."""
+
+    who: str
+    function: Callable[..., LoDTensor]
+    options: tuple[Hashable, ...]
+
+    @property
+    def name(self) -> str:
+        return self.who
+
+    def run(self, *inputs: LoDTensor) -> LoDTensor:
+        return self.function(*inputs, *self.options)
+
+    def infer(self, *inputs: LoDTensor) -> Spec:
+        """Runs the function on an empty batch, so that its checks and its shape rule are written only once."""
+        if not has_rows(inputs[0]):
+            raise ValueError(f"{self.who}: in a block, the first input must be a step value ({user_line()}).")
+        levels: dict[SymbolicLoD, Segments] = {}
+
+        def stand_in(x: LoDTensor) -> LoDTensor:
+            outers = [x._lod.outer(depth + 1) for depth in range(x._lod.depth)] if x._lod else []
+            structure = lod.from_levels(tuple(levels.setdefault(o, Segments(np.empty(0, np.int64))) for o in outers))
+            data = np.zeros([max(size, 0) for size in x._shape], x._dtype)
+            return LoDTensor._wrap(get_backend("cpu"), data, structure)
+
+        try:
+            with using(trace=None, recording=False, device=None):
+                y = self.run(*map(stand_in, inputs))
+        except ValueError as error:
+            raise ValueError(f"{error} (In a block, {user_line()}, where step values count as 0 rows.)") from None
+        structure = None
+        if y._lod:
+            static = any(each.static for each in levels)
+            fresh = SymbolicLoD(~len(inputs[0]._trace.specs), y._lod.depth, static)
+            structure = next((symbolic for symbolic, level in levels.items() if level is y._lod.levels[-1]), fresh)
+        return Spec((ROWS, *y._shape[1:]), y._dtype, structure)
+
+
+def composite(who: str, function: Callable[..., LoDTensor], inputs: Sequence[LoDTensor], *options: Any) -> LoDTensor:
+    if any(x._trace for x in inputs):
+        return apply(Composite(who, function, options), *inputs)
+    return function(*inputs, *options)

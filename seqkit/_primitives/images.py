@@ -1,0 +1,112 @@
+"""Primitives over the windows of images, which here are flat: `[rows, channels, pixels]`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seqkit_kernels import formula as f
+from seqkit_kernels.backend import Array, Backend
+from seqkit_kernels.windows import Windows, sliding
+
+from .._core.op import Gradients, Op, Saved, Spec, apply
+from .._core.tensor import LoDTensor, constant
+from .dense import Map, reduce, reshape, row_shaped, sum_to
+from .layout import Transpose
+
+_tap_if_largest = Map("max gradient", lambda x, y, tap: f.select(f.equal(x, y) | f.not_equal(x, x), tap, 2**31 - 1))
+_only_at = Map("max gradient", lambda dy, tap, chosen: f.select(f.equal(tap, chosen), dy, 0))
+
+
+@dataclass(frozen=True)
+class Unfold(Op):
+    """`[rows, channels, taps, windows]`, with `fill` outside the image."""
+
+    windows: Windows
+    fill: float = 0.0
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return Spec((*x._shape[:2], *self.windows.sources.shape), x._dtype, x._lod)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        images = x._data.reshape(x._shape[0] * x._shape[1], self.windows.size)
+        return kernels.unfold(images, self.windows, self.fill).reshape(out.shape)
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        return [_fold(dy, self.windows, saved.shapes[0][1])]
+
+
+def _fold(unfolded: LoDTensor, windows: Windows, channels: int) -> LoDTensor:
+    """Each pixel's sum over the places that it was unfolded to."""
+    terms = apply(Unfold(windows.readers), row_shaped(unfolded, (channels, windows.sources.size)))
+    return row_shaped(terms if windows.readers.taps == 1 else reduce("sum", terms, 2), (channels, windows.size))
+
+
+@dataclass(frozen=True)
+class LargestTap(Op):
+    """The maximum over axis 2 of `[rows, channels, taps, windows]`. Among equals the first takes the gradient."""
+
+    name = "max pooling"
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return Spec((*x._shape[:2], 1, x._shape[3]), x._dtype, x._lod)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        return kernels.reduce("max", x._data.reshape(x._shape[0] * x._shape[1], *x._shape[2:])).reshape(out.shape)
+
+    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
+        return *inputs, *outputs
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        x, y = saved.kept
+        taps = constant(np.arange(x._shape[2])[:, None], np.dtype(np.int32), x)
+        return [_only_at(dy, taps, reduce("min", _tap_if_largest(x, y, taps), 2))]
+
+
+@dataclass(frozen=True)
+class Convolve(Op):
+    """`[rows, F, windows]` from `x`, `weight [F, channels, taps]` and optionally `bias [F]`."""
+
+    windows: Windows
+
+    def infer(self, x: LoDTensor, weight: LoDTensor, *bias: LoDTensor) -> Spec:
+        return Spec((x._shape[0], weight._shape[0], self.windows.count), x._dtype, x._lod)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor, weight: LoDTensor, *bias: LoDTensor) -> Array:
+        return kernels.convolve(x._data, weight._data, bias[0]._data if bias else None, self.windows)
+
+    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
+        return inputs[:2]
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        x, weight = saved.kept
+        return [
+            self._input_gradient(dy, weight) if saved.wanted[0] else None,
+            apply(FilterGradient(self.windows), x, dy) if saved.wanted[1] else None,
+            *(
+                sum_to(reshape(reduce("sum", dy, 2), dy._shape[:2]), s) if saved.wanted[2] else None
+                for s in saved.shapes[2:]
+            ),
+        ]
+
+    def _input_gradient(self, dy: LoDTensor, weight: LoDTensor) -> LoDTensor:
+        (filters, channels, taps), windows = weight._shape, self.windows
+        if 2 * windows.count > windows.size:
+            return apply(Convolve(windows.inverse), dy, apply(Transpose((1, 0, 2)), weight))
+        # With a stride, most of the inverse's taps would multiply zeros.
+        by_tap = reshape(apply(Transpose((1, 2, 0)), weight), (channels * taps, filters, 1))
+        each_pixel, _ = sliding((1, windows.count), (1, 1), (1, 1), (0, 0))
+        return _fold(apply(Convolve(each_pixel), dy, by_tap), windows, channels)
+
+
+@dataclass(frozen=True)
+class FilterGradient(Op):
+    windows: Windows
+    differentiable = False
+
+    def infer(self, x: LoDTensor, dy: LoDTensor) -> Spec:
+        return Spec((dy._shape[1], x._shape[1], self.windows.taps), x._dtype)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor, dy: LoDTensor) -> Array:
+        return kernels.convolution_gradient(x._data, dy._data, self.windows)

@@ -1,0 +1,151 @@
+"""Beam search."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seqkit_kernels.formula import INT64
+from seqkit_kernels.segments import Segments
+
+from . import ops
+from ._core import lod
+from ._core.arguments import number, whole_number
+from ._core.mode import user_line
+from ._core.tensor import LoDTensor, constant
+from ._primitives import dense, rules
+from ._primitives.indexing import take, take_rows
+from .nn._samples import as_inputs, tensors_in
+
+
+class _Choices(NamedTuple):
+    """Hypotheses one token longer, by source and then best first."""
+
+    parents: np.ndarray  # among the hypotheses that the step was given
+    tokens: np.ndarray
+    totals: np.ndarray
+    scores: LoDTensor  # of these tokens alone
+
+
+def beam_search(
+    step: Callable[[LoDTensor, Any], tuple[LoDTensor, Any]],
+    state: Any,
+    *,
+    start: int,
+    end: int | None,
+    beam_size: int,
+    max_steps: int,
+    length_penalty: float = 0.0,
+) -> tuple[LoDTensor, LoDTensor]:
+    """The best token sequences for each source of a batch, best first, and their scores.
+
+    `state` is a tensor, or tuples, lists and dicts of them, each with one row or one outermost sequence per source.
+    `step(tokens, state)` gets int64 `[n]` last tokens, at first `start`, and the state of the n unfinished hypotheses.
+    It returns log-probabilities `[n, V]` for the next token, where minus infinity forbids one, and the next state.
+
+    A hypothesis finishes with the token `end`, which it includes, or at `max_steps` tokens; it then keeps its place in
+    the beam. So a beam of 1 is greedy decoding. Finished ones rank by `log-probability / length ** length_penalty`.
+
+    Returns int64 tokens `[T]` with two levels (hypotheses per source, tokens per hypothesis), and scores
+    `[hypotheses, 1]` with the first of them. Scores have gradients; if you need none, use `sk.no_grad()`.
+    """
+    who, state = "beam_search", as_inputs(state)
+    beam_size, max_steps = whole_number(who, "beam_size", beam_size), whole_number(who, "max_steps", max_steps)
+    end = None if end is None else whole_number(who, "end", end, least=0)
+    length_penalty, count = number(who, "length_penalty", length_penalty), _count(state)
+    like, sources, room = next(tensors_in(state)), np.arange(count), np.full(count, beam_size)
+    tokens, totals = np.full(count, whole_number(who, "start", start, least=0)), np.zeros(count)
+
+    # Every choice made is a node of a tree, numbered in order. A finished hypothesis is a leaf.
+    history: list[_Choices] = []
+    nodes, made, leaves = np.full(count, -1), 0, []
+    for length in range(1, max_steps + 1):
+        log_probs, state = _checked_step(step(constant(tokens, INT64, like), state), len(tokens), end)
+        choices = _choose(log_probs, totals, sources, room, beam_size)
+        history.append(choices._replace(parents=nodes[choices.parents]))
+        sources, nodes, made = (
+            sources[choices.parents],
+            made + np.arange(len(choices.tokens)),
+            made + len(choices.tokens),
+        )
+        done = (choices.tokens == end) | (length == max_steps)
+        leaves.append((sources[done], nodes[done], np.full(done.sum(), length)))
+        room -= np.bincount(sources[done], minlength=count)
+        if done.all():
+            break
+        sources, nodes, tokens, totals = (each[~done] for each in (sources, nodes, choices.tokens, choices.totals))
+        state = _reordered(state, choices.parents[~done])
+    return _ranked(history, *map(np.concatenate, zip(*leaves, strict=True)), count=count, length_penalty=length_penalty)
+
+
+def _count(state: Any) -> int:
+    tensors = list(tensors_in(state))
+    if any(x._trace for x in tensors):
+        raise ValueError(
+            f"beam_search reads scores to choose its next step, so it cannot run in a block ({user_line()}). "
+            "Call it outside, or generate greedily with DynamicRNN(max_steps=n)."
+        )
+    sizes = [len(x) if x.shape else None for x in tensors]
+    if len(set(sizes)) != 1 or sizes[0] is None:
+        raise ValueError(
+            f"beam_search: the state needs tensors that all have one row or one sequence for each source, "
+            f"but their len()s are {sizes}. Keep whatever all sources share out of it."
+        )
+    return sizes[0]
+
+
+def _checked_step(result: Any, count: int, end: int | None) -> tuple[LoDTensor, Any]:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"beam_search: step must return (log_probs, state), not {type(result).__name__}.")
+    log_probs, state = dense.floating(dense.as_tensor("beam_search", result[0])), as_inputs(result[1])
+    if log_probs.ndim != 2 or log_probs.shape[0] != count or _count(state) != count:
+        raise ValueError(
+            f"beam_search: for {count} hypotheses, step must return log_probs [{count}, V] and a state for each, "
+            f"not {rules.show(log_probs.shape)} and a state for {_count(state)}."
+        )
+    if end is not None and end >= log_probs.shape[1]:
+        raise ValueError(f"beam_search: end is {end}, but step scores only {log_probs.shape[1]} tokens.")
+    return log_probs.with_lengths(None), state
+
+
+def _choose(
+    log_probs: LoDTensor, totals: np.ndarray, sources: np.ndarray, room: np.ndarray, beam_size: int
+) -> _Choices:
+    """The best `room[source]` continuations of each source's hypotheses. Only each row's top reaches the host."""
+    scores, tokens = ops.top_k(log_probs, width := min(beam_size, log_probs.shape[1]))
+    totals, sources = (totals[:, None] + scores.numpy()).ravel(), sources.repeat(width)
+    order = np.lexsort((-totals, sources))
+    rank = np.arange(len(order)) - sources.searchsorted(sources)
+    best = order[(rank < room[sources]) & (totals[order] != -np.inf)]
+    return _Choices(
+        best // max(width, 1), tokens.numpy().ravel()[best], totals[best], take(ops.reshape(scores, -1), best)
+    )
+
+
+def _reordered(state: Any, indices: np.ndarray) -> Any:
+    if isinstance(state, dict):
+        return {key: _reordered(value, indices) for key, value in state.items()}
+    if isinstance(state, tuple | list):
+        return getattr(state, "_make", type(state))(_reordered(item, indices) for item in state)
+    state = as_inputs(state)
+    return take(state, indices) if isinstance(state, LoDTensor) else state
+
+
+def _ranked(
+    history: list[_Choices], *leaves: np.ndarray, count: int, length_penalty: float
+) -> tuple[LoDTensor, LoDTensor]:
+    (sources, nodes, lengths), parents = leaves, np.concatenate([each.parents for each in history])
+    hypotheses = Segments(lengths.astype(np.int64))
+    paths = np.empty(hypotheses.total, np.int64)
+    for back in range(hypotheses.longest):
+        long_enough = lengths > back
+        paths[hypotheses.offsets[1:][long_enough] - 1 - back] = nodes[long_enough]
+        nodes = parents[nodes]
+
+    scores = take_rows(ops.concat([each.scores for each in history]), paths[:, None], (hypotheses,))
+    scores = ops.sequence_pool(scores, "sum") / constant(lengths[:, None] ** length_penalty, scores.dtype, scores)
+    order = np.lexsort((-scores.numpy()[:, 0], sources))
+    by_source = Segments(np.bincount(sources, minlength=count))
+    ordered, rows = lod.LoD((hypotheses,)).take(order)
+    tokens = constant(np.concatenate([each.tokens for each in history])[paths[rows]], INT64, scores)
+    return tokens._alias(lod.LoD((by_source, *ordered.levels)), None), take_rows(scores, order, (by_source,))

@@ -1,0 +1,5 @@
+"""Cutting a data set into batches, and long sequences into chunks."""
+
+from ._batching import batches, chunks
+
+__all__ = ["batches", "chunks"]

@@ -1,0 +1,60 @@
+"""Activation functions as layers."""
+
+import math
+from typing import Any
+
+from .. import ops
+from .._core.arguments import number, whole_number
+from .._core.parameter import Parameter
+from .._core.tensor import LoDTensor
+from ..ops._pointwise import LEAK, activate, checked_activation, leaky
+from ._layer import Layer
+
+
+class Activation(Layer):
+    """The activation of this name: "relu", "leaky_relu", "sigmoid", "softplus", "tanh" or "identity".
+
+    `slope` is that of "leaky_relu" below 0, by default 0.01.
+    """
+
+    def __init__(self, name: str, slope: float | None = None) -> None:
+        self.name = checked_activation("Activation", name)
+        if slope is not None and name != "leaky_relu":
+            raise ValueError(f"Activation: only 'leaky_relu' has a slope, not {name!r}.")
+        self.slope = LEAK if slope is None else number("Activation", "slope", slope, low=-math.inf)
+
+    def build(self, *shapes: Any) -> None:
+        self._only(shapes)
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        return leaky(x, self.slope) if self.name == "leaky_relu" else activate(self.name, x)
+
+
+class PReLU(Layer):
+    """`x` where it is positive, else `weight * x`. `weight` is `[1]`, or with `per_channel` one for each entry of
+    axis 1; it starts as `slope`."""
+
+    weight: Parameter
+
+    def __init__(self, per_channel: bool = False, slope: float = 0.25) -> None:
+        self._per_channel, self._slope = per_channel, number("PReLU", "slope", slope, low=-math.inf)
+
+    def build(self, *shapes: Any) -> None:
+        shape = self._only(shapes, "[C, ...]" if self._per_channel else "[...]")
+        self.add_parameter("weight", shape[0] if self._per_channel else 1, self._slope)
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        return leaky(x, self._by_channel(self.weight, x) if self._per_channel else ops.reshape(self.weight, ()))
+
+
+class Softmax(Layer):
+    """The softmax along `axis` of each row."""
+
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = whole_number("Softmax", "axis", axis, least=-math.inf)
+
+    def build(self, *shapes: Any) -> None:
+        self._row_axis(self.axis, self._only(shapes))
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        return ops.softmax(x, self._row_axis(self.axis, x.shape[1:]))

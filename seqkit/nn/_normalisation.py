@@ -1,0 +1,108 @@
+"""Layers that normalise."""
+
+import functools
+import math
+from typing import Any
+
+from .. import ops
+from .._core.arguments import number, whole_number
+from .._core.mode import mode, no_grad, user_line
+from .._core.parameter import Parameter, Statistic
+from .._core.tensor import LoDTensor
+from .._primitives import dense
+from ..ops._reduce import inverse_root, standardise
+from ._layer import Layer
+
+
+class LayerNorm(Layer):
+    """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last axis. Both parameters are `[D]`."""
+
+    weight: Parameter
+    bias: Parameter
+
+    def __init__(self, epsilon: float = 1e-5) -> None:
+        self.epsilon = number("LayerNorm", "epsilon", epsilon)
+
+    def build(self, *shapes: Any) -> None:
+        width = self._width(self._only(shapes))
+        self.add_parameter("weight", width, "ones")
+        self.add_parameter("bias", width, "zeros")
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        self._expect(x)
+        return standardise(x, self.epsilon) * self.weight + self.bias
+
+
+class BatchNorm(Layer):
+    """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, for each channel of `x [rows, C, ...]`.
+
+    In training the mean and variance are those of all rows, whatever their sequence, and `running_mean` and
+    `running_var` (unbiased) move the share `momentum` of the way to them. In `eval()` those are used instead.
+    All four are `[C]` and are in `state_dict()`; the running ones are not among the `parameters()`.
+    """
+
+    weight: Parameter
+    bias: Parameter
+    running_mean: Parameter
+    running_var: Parameter
+
+    def __init__(self, momentum: float = 0.1, epsilon: float = 1e-5) -> None:
+        self.momentum = number("BatchNorm", "momentum", momentum, high=1)
+        self.epsilon = number("BatchNorm", "epsilon", epsilon)
+
+    def build(self, *shapes: Any) -> None:
+        channels = self._only(shapes, "[C, ...]")[0]
+        self.add_parameter("weight", channels, "ones")
+        self.add_parameter("bias", channels, "zeros")
+        self._add(Statistic, "running_mean", channels, "zeros")
+        self._add(Statistic, "running_var", channels, "ones")
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        weight, bias = self._by_channel(self.weight, x), self._by_channel(self.bias, x)
+        if self.training and x._trace:
+            raise ValueError(
+                f"BatchNorm in training would mix the sequences of a block ({user_line()}). "
+                "Use LayerNorm, apply it outside the block, or put it in eval() mode."
+            )
+        if self.training and (count := math.prod(x.shape) // x.shape[1]):
+            centred = x - (mean := _channel_mean(x, count))
+            variance = _channel_mean(centred**2, count)
+            self._follow(self.running_mean, mean, 1.0)
+            if count > 1:
+                self._follow(self.running_var, variance, count / (count - 1))
+        else:
+            centred, variance = x - self._by_channel(self.running_mean, x), self._by_channel(self.running_var, x)
+        return centred * (inverse_root(variance + self.epsilon) * weight) + bias
+
+    @no_grad()
+    def _follow(self, statistic: Parameter, value: LoDTensor, scale: float) -> None:
+        if mode.learning:
+            step = ops.reshape(value, statistic.shape) * (scale * self.momentum)
+            statistic.assign(statistic * (1 - self.momentum) + step)
+
+
+def _channel_mean(x: LoDTensor, count: int) -> LoDTensor:
+    per_row = x if x.ndim == 2 else ops.sum(x, range(2, x.ndim), keepdims=True)
+    return ops.sum(per_row, 0, keepdims=True) / float(count)
+
+
+class LRN(Layer):
+    """Local response normalisation of `x [rows, C, ...]`: `x / (k + alpha * mean(x**2)) ** beta`.
+
+    The mean is over `size` channels, from `size // 2` before each one; those beyond either end count as zero.
+    """
+
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        self.size, self.alpha = whole_number("LRN", "size", size), number("LRN", "alpha", alpha)
+        self.beta, self.k = number("LRN", "beta", beta), number("LRN", "k", k)
+
+    def build(self, *shapes: Any) -> None:
+        self._only(shapes, "[C, ...]")
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        channels, *rest = self._only((x.shape[1:],), "[C, ...]")
+        squares = dense.floating(x) ** 2
+        margin = dense.zeros((x.shape[0], self.size // 2, *rest), squares)
+        padded = ops.concat([margin, squares, margin], 1) if self.size > 1 else squares
+        total = functools.reduce(dense.add, [padded[:, i : i + channels] for i in range(self.size)])
+        return x * ops.exp(ops.log(total * (self.alpha / self.size) + self.k) * -self.beta)

@@ -1,0 +1,130 @@
+"""CRF, CTC and edit distance. Each gives a result for every innermost sequence, and keeps the outer levels."""
+
+import math
+from collections.abc import Sequence
+
+from seqkit_kernels.formula import INT64
+
+from .._core.arguments import token_list, whole_number
+from .._core.mode import mode
+from .._core.op import apply, widened
+from .._core.tensor import LoDTensor, has_rows
+from .._primitives import dense, rules
+from .._primitives.alignment import CrfLoss, CtcLoss, EditDistance, Viterbi
+from .._primitives.composite import composite
+from .._primitives.dense import as_tensor, as_tensors
+from .._primitives.indexing import checked_ids
+from .._primitives.sequence import lengths, require_lod, require_paired, token_column
+from ._context import neighbours
+from ._lengths import keep_rows, sequence_erase
+from ._pointwise import maximum, where
+from ._reduce import argmax, log_softmax
+
+
+def _scores(who: str, name: str, x: LoDTensor) -> LoDTensor:
+    require_lod(who, x)
+    if x.ndim != 2 or x.shape[1] == 0:
+        raise ValueError(f"{who}: {name} must be [T, classes], not {rules.show(x.shape)}.")
+    return dense.floating(x)
+
+
+def _chain(who: str, emission: LoDTensor, transition: LoDTensor) -> list[LoDTensor]:
+    emission = _scores(who, "emission", emission)
+    if transition.shape != (expected := (emission.shape[1] + 2, emission.shape[1])) or has_rows(transition):
+        raise ValueError(
+            f"{who}: for {expected[1]} tags, transition must be a plain {rules.show(expected)}, not "
+            f"{rules.show(transition.shape)}: a row of start scores, one of stop scores, and then [from, to]."
+        )
+    rules.check_floats(who, [widened(emission), widened(transition)])
+    return [emission, transition if transition.dtype.kind == "f" else dense.astype(transition, emission.dtype)]
+
+
+def linear_chain_crf(emission: LoDTensor, transition: LoDTensor, label: LoDTensor) -> LoDTensor:
+    """`[N, 1]`: the negative log-likelihood of the tags `label`, `[T]` or `[T, 1]`; 0 for an empty sequence.
+
+    A path scores its `emission [T, K]` and its `transition [K + 2, K]`, whose rows are the start scores, the stop
+    scores and then `[from, to]`. A score of minus infinity forbids that tag or move.
+    """
+    who = "linear_chain_crf"
+    emission, transition, label = as_tensors(who, emission, transition, label)
+    emission, transition = _chain(who, emission, transition)
+    if label.shape not in (emission.shape[:1], (emission.shape[0], 1)):
+        raise ValueError(
+            f"{who}: label must be [T] or [T, 1], not {rules.show(label.shape)} for {rules.show(emission.shape)}."
+        )
+    return composite(who, _crf, [emission, transition, checked_ids(who, label, emission.shape[1])])
+
+
+def _crf(emission: LoDTensor, transition: LoDTensor, label: LoDTensor) -> LoDTensor:
+    rules.common_lod("linear_chain_crf", [emission, label])
+    return apply(CrfLoss(), emission, transition, label)
+
+
+def crf_decoding(emission: LoDTensor, transition: LoDTensor) -> LoDTensor:
+    """int64 `[T, 1]`: the tags of highest score under `linear_chain_crf`, by Viterbi. Ties go to the lower tag."""
+    return composite(
+        "crf_decoding", _viterbi, _chain("crf_decoding", *as_tensors("crf_decoding", emission, transition))
+    )
+
+
+def _viterbi(emission: LoDTensor, transition: LoDTensor) -> LoDTensor:
+    return apply(Viterbi(), emission, transition)
+
+
+def _checked_blank(who: str, blank: int, classes: int) -> int:
+    if whole_number(who, "blank", blank, least=0) >= classes:
+        raise ValueError(f"{who}: blank is {blank}, but there are only {classes} classes, the blank included.")
+    return int(blank)
+
+
+def ctc_loss(logits: LoDTensor, label: LoDTensor, blank: int = 0, zero_infinity: bool = False) -> LoDTensor:
+    """`[N, 1]`: `-log` of the probability that `softmax(logits [T, K])` spells `label`, once repeats are merged and
+    blanks removed. `label` is `[U]` or `[U, 1]`, with lengths of its own and no blanks.
+
+    A label that cannot fit in its frames has an infinite loss, or 0 with `zero_infinity`, and zero gradient.
+    """
+    logits, label = as_tensors("ctc_loss", logits, label)
+    logits = _scores("ctc_loss", "logits", logits)
+    blank = _checked_blank("ctc_loss", blank, logits.shape[1])
+    label = checked_ids("ctc_loss", token_column("ctc_loss", "label", label), logits.shape[1])
+    losses = composite("ctc_loss", _ctc, [logits, label], blank)
+    return where(dense.equal(losses, math.inf), 0, losses) if zero_infinity else losses
+
+
+def _ctc(logits: LoDTensor, label: LoDTensor, blank: int) -> LoDTensor:
+    require_paired("ctc_loss", logits, label)
+    if label._backend.contains(label._data, blank):
+        raise ValueError(f"ctc_loss: the label holds {blank}, which is the blank. Renumber the tokens, or pass blank=.")
+    return apply(CtcLoss(blank), log_softmax(logits), label)
+
+
+def ctc_greedy_decoder(x: LoDTensor, blank: int = 0) -> LoDTensor:
+    """int64 `[T', 1]`: the best class of each row of `x [T, K]`, with repeats merged and then blanks removed."""
+    who = "ctc_greedy_decoder"
+    best = argmax(x := _scores(who, "x", as_tensor(who, x)), keepdims=True)
+    previous = dense.row_shaped(neighbours(who, best, -1, 1, pad_value=-1), (1,))
+    return keep_rows(
+        who, best, ~dense.equal(best, _checked_blank(who, blank, x.shape[1])) & ~dense.equal(best, previous)
+    )
+
+
+def edit_distance(
+    hyp: LoDTensor, ref: LoDTensor, normalized: bool = True, ignored_tokens: Sequence[int] | None = None
+) -> LoDTensor:
+    """float32 `[N, 1]`: the fewest insertions, deletions and substitutions that make each `hyp` into its `ref`.
+
+    Both are integers, `[T]` or `[T, 1]`, from which `ignored_tokens` are first removed. `normalized` divides by the
+    reference's length, or by 1 if it is empty.
+    """
+    ignored = token_list("edit_distance", "ignored_tokens", () if ignored_tokens is None else ignored_tokens)
+    hyp, ref = (
+        sequence_erase(dense.astype(token_column("edit_distance", name, x), INT64), ignored)
+        for name, x in zip(("hyp", "ref"), as_tensors("edit_distance", hyp, ref), strict=True)
+    )
+    distances = dense.astype(composite("edit_distance", _distance, [hyp, ref]), mode.float)
+    return distances / maximum(lengths(ref), 1) if normalized else distances
+
+
+def _distance(hyp: LoDTensor, ref: LoDTensor) -> LoDTensor:
+    require_paired("edit_distance", hyp, ref)
+    return apply(EditDistance(), hyp, ref)

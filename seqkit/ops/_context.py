@@ -1,0 +1,77 @@
+"""Ops in which each row sees its neighbours in its innermost sequence."""
+
+import math
+
+import numpy as np
+
+from .._core import host
+from .._core.arguments import whole_number
+from .._core.tensor import LoDTensor, constant, has_rows
+from .._primitives import dense, rules
+from .._primitives.composite import composite
+from .._primitives.dense import as_tensor, as_tensors
+from .._primitives.indexing import take_rows
+from .._primitives.products import affine
+from .._primitives.sequence import require_lod, token_column
+
+
+def neighbours(who: str, x: LoDTensor, first: int, size: int, pad_value: int = 0) -> LoDTensor:
+    """`[T, size, ...]`: the rows from `first` after each row on, or `pad_value` outside its sequence."""
+    require_lod(who, x)
+    return composite(who, _neighbours, [x], first, size, pad_value)
+
+
+def _neighbours(x: LoDTensor, first: int, size: int, pad_value: int) -> LoDTensor:
+    level = x._levels()[-1]
+    positions = level.positions[:, None] + np.arange(first, first + size)
+    inside = (positions >= 0) & (positions < level.lengths[level.seq_ids, None])
+    rows = np.where(inside, level.offsets[level.seq_ids, None] + positions, level.total)
+    return take_rows(x, rows, x._levels(), constant(pad_value, x.dtype, x))
+
+
+def sequence_conv(
+    x: LoDTensor, weight: LoDTensor, bias: LoDTensor | None = None, padding_start: int | None = None
+) -> LoDTensor:
+    """`[T, F]`: `out[t] = concat(x[t + p], ..., x[t + p + K - 1]) @ weight + bias`, with zeros outside the sequence.
+
+    For `x [T, D]`, `weight [K * D, F]` and `bias [F]`. `p` is `padding_start`: by default `-(K // 2)`, which centres
+    the window; `1 - K` makes it causal.
+    """
+    x, weight, *biases = as_tensors("sequence_conv", x, weight, *([] if bias is None else [bias]))
+    if x.ndim != 2 or weight.ndim != 2 or not 0 < x.shape[1] <= weight.shape[0] or weight.shape[0] % x.shape[1]:
+        raise ValueError(
+            f"sequence_conv: x must be [T, D] and weight [K * D, F], "
+            f"not {rules.show(x.shape)} and {rules.show(weight.shape)}."
+        )
+    if biases and biases[0].shape not in (weight.shape[1:], (1, weight.shape[1])):
+        raise ValueError(f"sequence_conv: bias must be [{weight.shape[1]}], not {rules.show(biases[0].shape)}.")
+    size = weight.shape[0] // x.shape[1]
+    first = (
+        -(size // 2)
+        if padding_start is None
+        else whole_number("sequence_conv", "padding_start", padding_start, -math.inf)
+    )
+    return affine(
+        dense.row_shaped(neighbours("sequence_conv", x, first, size), weight.shape[:1]), dense.floating(weight), *biases
+    )
+
+
+def row_conv(x: LoDTensor, weight: LoDTensor) -> LoDTensor:
+    """`out[t] = sum(x[t + k] * weight[k])`, with zeros past the end, for `x [T, D]` and `weight [K + 1, D]`."""
+    x, weight = as_tensors("row_conv", x, weight)
+    if x.ndim != 2 or weight.shape[1:] != x.shape[1:] or weight.shape[0] < 1 or has_rows(weight):
+        raise ValueError(
+            f"row_conv: x must be [T, D] and weight a plain [K + 1, D], "
+            f"not {rules.show(x.shape)} and {rules.show(weight.shape)}."
+        )
+    terms = neighbours("row_conv", x, 0, weight.shape[0]) * weight
+    return dense.row_shaped(dense.reduce("sum", dense.summable(terms), 1), x.shape[1:])
+
+
+def sequence_enumerate(x: LoDTensor, win_size: int, pad_value: int = 0) -> LoDTensor:
+    """`[T, win_size]`: each token of `x`, `[T]` or `[T, 1]`, and those after it, or `pad_value` past the end."""
+    who = "sequence_enumerate"
+    column = token_column(who, "x", as_tensor(who, x))
+    host.exactly(who, "pad_value", whole_number(who, "pad_value", pad_value, -math.inf), column.dtype)
+    size = whole_number(who, "win_size", win_size)
+    return dense.row_shaped(neighbours(who, column, 0, size, int(pad_value)), (size,))

@@ -1,0 +1,153 @@
+"""Ops that reorder, repeat, cut or join the rows of innermost sequences.
+
+Each works out on the host, from lengths alone, which row goes where, and then gathers.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from seqkit_kernels.formula import INT64
+from seqkit_kernels.segments import Segments
+
+from .._core import lod
+from .._core.arguments import token_list, whole_number
+from .._core.mode import user_line
+from .._core.op import apply
+from .._core.tensor import LoDTensor, constant
+from .._primitives import dense, rules
+from .._primitives.composite import composite
+from .._primitives.dense import as_tensor, as_tensors
+from .._primitives.indexing import take, take_rows
+from .._primitives.layout import Concat
+from .._primitives.sequence import counts, require_lod, require_paired, token_column
+from ._shape import in_one_dtype
+
+
+def _regrouped(x: LoDTensor, rows: np.ndarray, level: Segments) -> LoDTensor:
+    return take_rows(x, rows, (*x._levels()[:-1], level))
+
+
+def sequence_reverse(x: LoDTensor) -> LoDTensor:
+    """`x` with the rows of each innermost sequence in reverse order. Same shape and LoD."""
+    require_lod("sequence_reverse", x := as_tensor("sequence_reverse", x))
+    return composite("sequence_reverse", _reverse, [x])
+
+
+def _reverse(x: LoDTensor) -> LoDTensor:
+    level = x._levels()[-1]
+    return _regrouped(x, level.offsets[level.seq_ids + 1] - 1 - level.positions, level)
+
+
+def sequence_concat(xs: Sequence[LoDTensor]) -> LoDTensor:
+    """Innermost sequence i is those of each tensor, joined in order. Row shapes and outer levels must agree."""
+    tensors = in_one_dtype("sequence_concat", xs)
+    for x in tensors:
+        require_lod("sequence_concat", x)
+    return composite("sequence_concat", _concat, tensors)
+
+
+def _concat(*xs: LoDTensor) -> LoDTensor:
+    for x in xs[1:]:
+        require_paired("sequence_concat", xs[0], x)
+        if x.shape[1:] != xs[0].shape[1:]:
+            raise ValueError(
+                f"sequence_concat: the rows of {rules.show(xs[0].shape)} and {rules.show(x.shape)} must have one shape."
+            )
+    levels = [x._levels()[-1] for x in xs]
+    rows = np.concatenate([level.seq_ids for level in levels]).argsort(kind="stable")
+    joined = Segments(np.sum([level.lengths for level in levels], 0))
+    return take_rows(apply(Concat(0), *xs), rows, (*xs[0]._levels()[:-1], joined))
+
+
+def sequence_expand(x: LoDTensor, y: LoDTensor, ref_level: int = -1) -> LoDTensor:
+    """Item i of `x`, as many times as the length of sequence i at level `ref_level` of `y`.
+
+    The items are rows if `x` has no LoD, and the result then has none either. Otherwise they are its outermost
+    sequences, and each copy is a sequence of its own.
+    """
+    x, y = as_tensors("sequence_expand", x, y)
+    if x._trace or y._trace:
+        raise ValueError(
+            f"sequence_expand makes new sequences, and so would mix the sequences of a block ({user_line()}). "
+            "Use sequence_expand_as, which keeps each one's copies together."
+        )
+    require_lod("sequence_expand", y)
+    if whole_number("sequence_expand", "ref_level", ref_level, least=-y._lod.depth) >= y._lod.depth:
+        raise ValueError(f"sequence_expand: ref_level is {ref_level}, but y has only {y._lod.depth} levels.")
+    level = y._levels()[ref_level]
+    if not x.shape or len(x) != level.count:
+        raise ValueError(
+            f"sequence_expand: x must have an item for each of the {level.count} sequences at level {ref_level} of y, "
+            f"but has {len(x) if x.shape else 'none'}."
+        )
+    return take(x, level.seq_ids)
+
+
+def sequence_slice(x: LoDTensor, offset: Any, length: Any) -> LoDTensor:
+    """`s[offset : offset + length]` of each innermost sequence `s`, which must be long enough.
+
+    `offset` and `length` are integers `[N]` or `[N, 1]`, or one number for all.
+    """
+    inputs = as_tensors("sequence_slice", x, offset, length)
+    require_lod("sequence_slice", inputs[0])
+    return composite("sequence_slice", _slice, inputs)
+
+
+def _slice(x: LoDTensor, offset: LoDTensor, length: LoDTensor) -> LoDTensor:
+    level = x._levels()[-1]
+    starts = counts("sequence_slice", "offset", offset, level.count)
+    lengths = counts("sequence_slice", "length", length, level.count)
+    if (beyond := lengths > level.lengths - starts).any():
+        seq = beyond.argmax()
+        raise ValueError(
+            f"sequence_slice: sequence {seq} has {level.lengths[seq]} rows, too few for "
+            f"offset {starts[seq]} and length {lengths[seq]}."
+        )
+    return cut(x, starts, lengths)
+
+
+def cut(x: LoDTensor, starts: np.ndarray, lengths: np.ndarray) -> LoDTensor:
+    """A piece of each innermost sequence, which is known to hold it."""
+    pieces = Segments(lengths)
+    return _regrouped(x, (x._levels()[-1].offsets[:-1] + starts)[pieces.seq_ids] + pieces.positions, pieces)
+
+
+def sequence_reshape(x: LoDTensor, new_dim: int) -> LoDTensor:
+    """The same elements in rows `new_dim` wide. Each innermost sequence must fill a whole number of them."""
+    require_lod("sequence_reshape", x := as_tensor("sequence_reshape", x))
+    return composite("sequence_reshape", _reshape, [x], whole_number("sequence_reshape", "new_dim", new_dim))
+
+
+def _reshape(x: LoDTensor, width: int) -> LoDTensor:
+    *outer, level = x._levels()
+    sizes = level.lengths * math.prod(x.shape[1:])
+    if (remainders := sizes % width).any():
+        seq = (remainders > 0).argmax()
+        raise ValueError(
+            f"sequence_reshape: sequence {seq} has {sizes[seq]} elements, which do not fill rows of {width}."
+        )
+    reshaped = Segments(sizes // width)
+    y = apply(dense.Reshape((reshaped.total, width)), x)
+    return y._alias(lod.LoD((*outer, reshaped)), y._edge)
+
+
+def sequence_erase(x: LoDTensor, tokens: Sequence[int]) -> LoDTensor:
+    """Integer `x`, `[T]` or `[T, 1]`, without the rows that hold any of `tokens`. Sequences shrink, possibly to 0."""
+    x = as_tensor("sequence_erase", x)
+    column, erased = token_column("sequence_erase", "x", x), token_list("sequence_erase", "tokens", tokens)
+    if not erased:
+        return x
+    matches = dense.summable(dense.equal(column, constant(erased, INT64, x)))
+    return keep_rows("sequence_erase", x, dense.equal(dense.reduce("sum", matches, 1), 0))
+
+
+def keep_rows(who: str, x: LoDTensor, mask: LoDTensor) -> LoDTensor:
+    return composite(who, _keep_rows, [x, mask])
+
+
+def _keep_rows(x: LoDTensor, mask: LoDTensor) -> LoDTensor:
+    level, rows = x._levels()[-1], np.flatnonzero(mask.numpy())
+    return _regrouped(x, rows, Segments(np.diff(rows.searchsorted(level.offsets))))
