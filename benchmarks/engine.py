@@ -1,7 +1,4 @@
-"""seqkit against itself: blocks, tracing, threads, paths, the machine's product rate, start-up and memory.
-
-Calls that are compared take turns many times, and the median of their ratios is reported.
-"""
+"""seqkit against itself: blocks, tracing, threads, paths, the machine's product rate, start-up and memory."""
 
 import argparse
 import os
@@ -17,6 +14,7 @@ import ours
 import seqkit as sk
 from compare import HERE, WORKLOADS, workload
 from peers import THREADS
+from timing import ratios, show, timed
 
 BATCHED = [name for name in WORKLOADS if name != "single"]
 MODES = ("infer", "train")
@@ -37,29 +35,6 @@ def run(name, mode="infer", cell="lstm", **options):
         return (time.perf_counter() - start) / len(calls)
 
     return call
-
-
-def ratios(first, *others, seconds=2.0):
-    """The time of each of `others` over that of `first`. Each returns its own time."""
-    times, end = [[call() for call in (first, *others)]], time.perf_counter() + seconds
-    while len(times) < 6 or time.perf_counter() < end:
-        times.append([call() for call in (first, *others)])
-    return np.median(np.array(times)[1:, 1:] / np.array(times)[1:, :1], axis=0)
-
-
-def timed(function, repeats=1):
-    def call():
-        function()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            function()
-        return (time.perf_counter() - start) / repeats
-
-    return call
-
-
-def show(title, results):
-    print(f"{title}: " + "  ".join(f"{name} {value:.2f}" for name, value in results.items()), flush=True)
 
 
 def block():
@@ -88,14 +63,15 @@ def paths():
 
 
 def rate():
+    """Against the faster of PyTorch's and NumPy's large product: their BLAS libraries favour different processors."""
     torch.set_num_threads(THREADS)
     a, b, out = torch.randn(1024, 512), torch.randn(512, 2048), torch.empty(1024, 2048)
-
-    def product():
-        seconds = timed(lambda: torch.mm(a, b, out=out))()
-        time.sleep(0.05)  # lets PyTorch's spinning threads go to sleep
-        return seconds
-
+    large = [
+        timed(lambda: torch.mm(a, b, out=out), rest=0.05),
+        timed(lambda: np.matmul(a.numpy(), b.numpy(), out=out.numpy()), rest=0.2),
+    ]
+    gigaflops = [2e-9 * a.numel() * b.shape[1] / min(call() for _ in range(5)) for call in large]
+    show("GFLOP/s of a large product", dict(zip(("torch", "numpy"), gigaflops, strict=True)))
     for mode, products in zip(MODES, (1, 3), strict=True):
         shares = {}
         for name, work in WORKLOADS.items():
@@ -106,8 +82,8 @@ def rate():
                 * work["hidden"]
                 * (work["input"] + work["hidden"])
             )
-            shares[name] = terms / (a.numel() * b.shape[1]) * ratios(run(name, mode), product)[0]
-        show(f"share of the rate of a large torch.mm, LSTM {mode}", shares)
+            shares[name] = terms / (a.numel() * b.shape[1]) * ratios(run(name, mode), *large).min()
+        show(f"share of the rate of the faster one, LSTM {mode}", shares)
 
 
 def in_a_new_process(code, **environment):

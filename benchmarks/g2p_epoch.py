@@ -74,7 +74,7 @@ def main():
         batches = [by_length[start : start + g2p.BATCH_SIZE] for start in turn]
         shuffled = [pair for start in turn for pair in pairs[start : start + g2p.BATCH_SIZE]]
         seconds.append([])
-        for run, arguments in ((g2p.train, (ours, shuffled, 1, rng)), (train_torch, (theirs, optimizer, batches))):
+        for run, arguments in ((g2p.train, (ours, shuffled, 1)), (train_torch, (theirs, optimizer, batches))):
             time.sleep(0.25)
             start = time.perf_counter()
             run(*arguments)
