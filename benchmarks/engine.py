@@ -14,6 +14,7 @@ import ours
 import seqkit as sk
 from compare import HERE, WORKLOADS, workload
 from peers import THREADS
+from seqkit import nn
 from timing import ratios, show, timed
 
 BATCHED = [name for name in WORKLOADS if name != "single"]
@@ -63,15 +64,17 @@ def paths():
 
 
 def rate():
-    """Against the faster of PyTorch's and NumPy's large product: their BLAS libraries favour different processors."""
+    """Against the fastest of three large products: PyTorch's, NumPy's and our own. Each favours other processors."""
     torch.set_num_threads(THREADS)
     a, b, out = torch.randn(1024, 512), torch.randn(512, 2048), torch.empty(1024, 2048)
+    weight = nn.Parameter(b.numpy())
     large = [
         timed(lambda: torch.mm(a, b, out=out), rest=0.05),
         timed(lambda: np.matmul(a.numpy(), b.numpy(), out=out.numpy()), rest=0.2),
+        timed(sk.no_grad()(lambda: a.numpy() @ weight), rest=0.02),
     ]
     gigaflops = [2e-9 * a.numel() * b.shape[1] / min(call() for _ in range(5)) for call in large]
-    show("GFLOP/s of a large product", dict(zip(("torch", "numpy"), gigaflops, strict=True)))
+    show("GFLOP/s of a large product", dict(zip(("torch", "numpy", "seqkit"), gigaflops, strict=True)))
     for mode, products in zip(MODES, (1, 3), strict=True):
         shares = {}
         for name, work in WORKLOADS.items():
@@ -83,7 +86,7 @@ def rate():
                 * (work["input"] + work["hidden"])
             )
             shares[name] = terms / (a.numel() * b.shape[1]) * ratios(run(name, mode), *large).min()
-        show(f"share of the rate of the faster one, LSTM {mode}", shares)
+        show(f"share of the rate of the fastest one, LSTM {mode}", shares)
 
 
 def in_a_new_process(code, **environment):

@@ -127,6 +127,9 @@ class Backend(Protocol):
     def unfold(self, x: Array, windows: Windows, fill: float) -> Array:
         """`[rows, taps, windows]` from `[rows, pixels]`, with `fill` outside the image."""
 
+    def fold(self, x: Array, windows: Windows) -> Array:
+        """`[rows, pixels]`: each pixel's sum over its places in `[rows, taps, windows]`."""
+
     def convolve(self, x: Array, weight: Array, bias: Array | None, windows: Windows) -> Array:
         """`[rows, F, windows]` from `x [rows, C, pixels]`, `weight [F, C, taps]` and `bias [F]`."""
 

@@ -17,7 +17,7 @@ class Windows:
     """
 
     def __init__(self, sources: np.ndarray, size: int) -> None:
-        self.sources, self.size = sources, size
+        self.sources, self.size = np.ascontiguousarray(sources, np.int64), size
         self.taps, self.count = sources.shape
 
     @cached_property
@@ -27,14 +27,6 @@ class Windows:
         table = np.full((self.taps, self.size), OUTSIDE, np.int64)
         table[tap, self.sources[tap, window]] = window
         return Windows(table, self.count)
-
-    @cached_property
-    def readers(self) -> Windows:
-        """For each pixel, the entries of the flattened `sources` that name it."""
-        windows = self.inverse.sources
-        entries = np.where(windows == OUTSIDE, OUTSIDE, windows + self.count * np.arange(self.taps)[:, None])
-        most = (entries != OUTSIDE).sum(0).max(initial=1)
-        return Windows(np.sort(entries, 0)[-most:].copy(), self.sources.size)
 
 
 @lru_cache(maxsize=32)
@@ -46,4 +38,4 @@ def sliding(image: Pair, kernel: Pair, stride: Pair, padding: Pair) -> tuple[Win
     )
     grid, y, x = (y.shape[1], x.shape[1]), y[:, None, :, None], x[None, :, None, :]
     sources = np.where((y >= 0) & (y < image[0]) & (x >= 0) & (x < image[1]), y * image[1] + x, OUTSIDE)
-    return Windows(sources.reshape(kernel[0] * kernel[1], -1).astype(np.int64), image[0] * image[1]), grid
+    return Windows(sources.reshape(kernel[0] * kernel[1], -1), image[0] * image[1]), grid

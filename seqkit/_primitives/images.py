@@ -34,13 +34,21 @@ class Unfold(Op):
         return kernels.unfold(images, self.windows, self.fill).reshape(out.shape)
 
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
-        return [_fold(dy, self.windows, saved.shapes[0][1])]
+        return [apply(Fold(self.windows), dy)]
 
 
-def _fold(unfolded: LoDTensor, windows: Windows, channels: int) -> LoDTensor:
+@dataclass(frozen=True)
+class Fold(Op):
     """Each pixel's sum over the places that it was unfolded to."""
-    terms = apply(Unfold(windows.readers), row_shaped(unfolded, (channels, windows.sources.size)))
-    return row_shaped(terms if windows.readers.taps == 1 else reduce("sum", terms, 2), (channels, windows.size))
+
+    windows: Windows
+    differentiable = False
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return Spec((*x._shape[:2], self.windows.size), x._dtype, x._lod)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        return kernels.fold(x._data.reshape(x._shape[0] * x._shape[1], *x._shape[2:]), self.windows).reshape(out.shape)
 
 
 @dataclass(frozen=True)
@@ -81,14 +89,14 @@ class Convolve(Op):
 
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         x, weight = saved.kept
-        return [
-            self._input_gradient(dy, weight) if saved.wanted[0] else None,
-            apply(FilterGradient(self.windows), x, dy) if saved.wanted[1] else None,
-            *(
-                sum_to(reshape(reduce("sum", dy, 2), dy._shape[:2]), s) if saved.wanted[2] else None
-                for s in saved.shapes[2:]
-            ),
-        ]
+        dx = self._input_gradient(dy, weight) if saved.wanted[0] else None
+        dweight = apply(FilterGradient(self.windows), x, dy) if saved.wanted[1] else None
+        dbias = (
+            sum_to(row_shaped(reduce("sum", dy, 2), weight._shape[:1]), saved.shapes[2])
+            if any(saved.wanted[2:])
+            else None
+        )
+        return [dx, dweight, dbias][: len(saved.shapes)]
 
     def _input_gradient(self, dy: LoDTensor, weight: LoDTensor) -> LoDTensor:
         (filters, channels, taps), windows = weight._shape, self.windows
@@ -97,7 +105,8 @@ class Convolve(Op):
         # With a stride, most of the inverse's taps would multiply zeros.
         by_tap = reshape(apply(Transpose((1, 2, 0)), weight), (channels * taps, filters, 1))
         each_pixel, _ = sliding((1, windows.count), (1, 1), (1, 1), (0, 0))
-        return _fold(apply(Convolve(each_pixel), dy, by_tap), windows, channels)
+        unfolded = row_shaped(apply(Convolve(each_pixel), dy, by_tap), (channels, taps, windows.count))
+        return apply(Fold(windows), unfolded)
 
 
 @dataclass(frozen=True)

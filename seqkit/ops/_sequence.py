@@ -8,13 +8,22 @@ from .._core.arguments import one_of
 from .._core.op import apply
 from .._core.tensor import ROWS, LoDTensor
 from .._primitives import dense, sequence
-from .._primitives.dense import as_tensor, as_tensors
+from .._primitives.dense import Map, as_tensor, as_tensors
 from .._primitives.sequence import expand, pool, require_lod
 from .._primitives.softmax import Softmax
-from ._pointwise import exp, maximum, sqrt, where
+from ._pointwise import exp, where
 from ._reduce import softmax_shift
 
+
+def _root(n: f.Expr) -> f.Expr:
+    return f.sqrt(f.maximum(n, 1))
+
+
 _POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
+_SCALED = {
+    "average": Map("average", lambda x, n: x / f.maximum(n, 1), lambda dy, y, x, n: dy / f.maximum(n, 1), None),
+    "sqrt": Map("sqrt pool", lambda x, n: x / _root(n), lambda dy, y, x, n: dy / _root(n), None),
+}
 
 
 def sequence_pool(x: LoDTensor, pool_type: str, pad_value: float = 0.0) -> LoDTensor:
@@ -27,10 +36,8 @@ def sequence_pool(x: LoDTensor, pool_type: str, pad_value: float = 0.0) -> LoDTe
     require_lod("sequence_pool", x)
     if not isinstance(pad_value, Real):
         raise TypeError(f"sequence_pool: pad_value must be a number, not {pad_value!r}.")
-    if one_of("sequence_pool", "pool_type", pool_type, _POOL_TYPES) in ("average", "sqrt"):
-        x = dense.floating(x)
-        count = dense.astype(maximum(sequence.lengths(x), 1), x.dtype)
-        y = pool("sum", x) / (sqrt(count) if pool_type == "sqrt" else count)
+    if one_of("sequence_pool", "pool_type", pool_type, _POOL_TYPES) in _SCALED:
+        y = _SCALED[pool_type](pool("sum", x := dense.floating(x)), dense.astype(sequence.lengths(x), x.dtype))
     else:
         y = pool(pool_type, dense.summable(x) if pool_type == "sum" or x.dtype == f.BOOL else x)
     if pad_value == 0:

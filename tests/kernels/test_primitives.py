@@ -107,6 +107,15 @@ def test_reductions(kernels, rng, dtype, kind):
         np.testing.assert_array_equal(kernels.pool(kind, x, Segments(lengths)), expected)
 
 
+def test_softmax_of_extremes(kernels, dtype):
+    huge = np.finfo(dtype).max
+    x = np.array([[huge, -huge, huge], [0, -np.inf, -1e4], [1, np.nan, 2], [-np.inf] * 3], dtype)
+    expected = [[0.5, 0, 0.5], [1, 0, 0], [np.nan] * 3, [np.nan] * 3]
+    np.testing.assert_array_equal(kernels.softmax(x.reshape(-1, 1), 3, False).reshape(4, 3), expected)
+    np.testing.assert_array_equal(kernels.softmax(x.T.copy(), 3, False).T, expected)
+    np.testing.assert_array_equal(kernels.softmax(x[1, :, None], 3, True)[:, 0], x[1])
+
+
 def test_reductions_in_several_stages(kernels, rng, dtype):
     for shape in [(2, 4097, 1), (2, 129, 3), (1, 128 * 128 + 1, 2)]:
         x = whole_numbers(rng, shape, dtype)
@@ -136,7 +145,7 @@ def test_softmax(kernels, rng, dtype, log):
 @pytest.mark.parametrize(("stride", "padding"), [(1, 0), (1, 1), (2, 2)])
 def test_convolution(kernels, rng, dtype, stride, padding):
     for channels, filters, height, width in [(1, 1, 3, 3), (3, 7, 5, 33), (9, 13, 11, 7), (67, 2, 4, 4)]:
-        shapes = (3, channels, height, width), (filters, channels, 3, 2), (filters,)
+        shapes = (7, channels, height, width), (filters, channels, 3, 2), (filters,)
         x, weight, bias = (whole_numbers(rng, shape, dtype) for shape in shapes)
         padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
         patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (2, 3))[:, :, ::stride, ::stride]
@@ -147,6 +156,9 @@ def test_convolution(kernels, rng, dtype, stride, padding):
         )
         x, weight, flat_dy = (each.reshape(*each.shape[:2], -1) for each in (x, weight, dy))
         np.testing.assert_array_equal(kernels.convolve(x, weight, bias, windows).ravel(), y.ravel())
+        unfolded = kernels.unfold(x[0], windows, 0)
+        np.testing.assert_array_equal(unfolded.ravel(), patches[0].transpose(0, 3, 4, 1, 2).ravel())
+        assert np.vdot(kernels.fold(unfolded, windows), x[1]) == np.vdot(patches[0], patches[1])  # its adjoint
         expected = np.einsum("nchwij,nfhw->fcij", patches, dy)
         np.testing.assert_array_equal(kernels.convolution_gradient(x, flat_dy, windows).ravel(), expected.ravel())
 

@@ -8,8 +8,7 @@ from ..backend import Loop, Shape, first_outside
 from ..formula import INT64
 from ..program import Program
 from ..segments import Segments
-from ..windows import Windows
-from . import convolution, crf, ctc, loop, matmul, memory, pointwise, reduce, softmax
+from . import convolution, crf, ctc, folding, loop, matmul, memory, pointwise, reduce, softmax
 
 
 class CpuBackend:
@@ -23,6 +22,8 @@ class CpuBackend:
     reduce = staticmethod(reduce.reduce)
     matmul = staticmethod(matmul.matmul)
     softmax = staticmethod(softmax.softmax)
+    unfold = staticmethod(folding.unfold)
+    fold = staticmethod(folding.fold)
     convolve = staticmethod(convolution.convolve)
     convolution_gradient = staticmethod(convolution.weight_gradient)
     crf = staticmethod(crf.crf)
@@ -84,14 +85,6 @@ class CpuBackend:
         out = memory.empty((len(x), k), INT64)
         if out.size:
             indexing.top_k(x, out)
-        return out
-
-    def unfold(self, x: np.ndarray, windows: Windows, fill: float) -> np.ndarray:
-        from . import indexing
-
-        out = memory.empty((len(x), *windows.sources.shape), x.dtype)
-        if out.size:
-            indexing.unfold(x, windows.sources.ravel(), np.full(1, fill, x.dtype), out.reshape(len(x), -1))
         return out
 
     def viterbi(self, emissions: np.ndarray, transitions: np.ndarray, steps: Segments) -> np.ndarray:

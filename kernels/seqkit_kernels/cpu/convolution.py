@@ -70,8 +70,8 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
 
     with Code(module, target, "convolve", 3) as code:
         arguments, task, thread = code.args
-        tasks, images, channels, size, filters, taps, count = code.words(arguments, 7)
-        x, starts, loads, tables, scratch, weight, bias, out = code.arrays(arguments, 8, 7)
+        tasks, images, apart, channels, size, filters, taps, count = code.words(arguments, 8)
+        x, starts, loads, tables, scratch, weight, bias, out = code.arrays(arguments, 8, 8)
         depth, panels = channels * taps, (count + (panel - 1)) // panel
         lefts, addends, outs = (tables + (thread * 3 + i) * filters * 8 for i in range(3))
         packed = scratch + thread * depth * (panel * item)
@@ -80,7 +80,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             code.store(bias + f * (panel * item), addends, f)
         with code.range(images * panels * task // tasks, images * panels * (task + 1) // tasks) as piece:
             image, index = piece // panels, piece % panels
-            code.call(unfold, x + image * channels * size * item, channels, size, taps, starts, loads, index, packed)
+            code.call(unfold, x + image * apart * item, channels, size, taps, starts, loads, index, packed)
             with code.range(0, filters) as f:
                 code.store(out + ((image * filters + f) * count + index * panel) * item, outs, f)
             width = (count - index * panel).at_most(panel)
@@ -112,19 +112,43 @@ def _kernels(dtype: np.dtype) -> list[Native]:
     return list(map(Library(names, _generate, dtype).task, names))
 
 
-def convolve(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, windows: Windows) -> np.ndarray:
-    (images, channels, size), (filters, _, taps), dtype = x.shape, weight.shape, x.dtype
-    out, pool, panel = memory.empty((images, filters, windows.count), dtype), threads.pool(), host_target().panel(dtype)
+@lru_cache(maxsize=64)
+def _side_by_side(windows: Windows, images: int, apart: int) -> Windows:
+    """The windows of neighbouring images, as if they were those of one."""
+    sources = windows.sources[:, None]
+    moved = np.where(sources == OUTSIDE, OUTSIDE, sources + apart * np.arange(images)[:, None])
+    return Windows(moved.reshape(windows.taps, -1), images * apart)
+
+
+def _convolve(x: np.ndarray, weight: np.ndarray, starts: np.ndarray, windows: Windows) -> np.ndarray:
+    """`x` is `[groups, images in each, channels, pixels]`, and `windows` covers a group."""
+    (groups, _, channels, size), (filters, _, taps), dtype, pool = x.shape, weight.shape, x.dtype, threads.pool()
+    out, panel = memory.empty((groups, filters, windows.count), dtype), starts.shape[1]
     if out.size:
-        starts = pointwise.broadcast(np.zeros((), dtype) if bias is None else bias[:, None], (filters, panel))
-        tables, scratch = (
-            memory.empty((pool.size, 3, filters), INT64),
-            memory.empty((pool.size, channels, taps, panel), dtype),
-        )
+        tables = memory.empty((pool.size, 3, filters), INT64)
+        scratch = memory.empty((pool.size, channels, taps, panel), dtype)
         arrays = x, *_runs(windows, host_target().lanes(dtype), panel), tables, scratch, weight, starts, out
         tasks = 4 * threads.share(out.size * channels * taps, WORK_PER_THREAD) - 3
-        sizes = tasks, images, channels, size, filters, taps, windows.count
+        sizes = tasks, groups, x[0].size, channels, size, filters, taps, windows.count
         pool.run(_kernels(dtype)[0], [*sizes, *map(id, arrays)], tasks)
+    return out
+
+
+def convolve(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, windows: Windows) -> np.ndarray:
+    """Small images share a panel. That changes no sum's order."""
+    filters, panel = len(weight), host_target().panel(x.dtype)
+    starts = pointwise.broadcast(np.zeros((), x.dtype) if bias is None else bias[:, None], (filters, panel))
+    together = min(panel // windows.count, len(x))
+    if together < 2:
+        return _convolve(x[:, None], weight, starts, windows)
+    out, whole = memory.empty((len(x), filters, windows.count), x.dtype), len(x) // together * together
+    shared = _convolve(
+        x[:whole].reshape(-1, together, *x.shape[1:]), weight, starts, _side_by_side(windows, together, x[0].size)
+    )
+    out[:whole].reshape(-1, together, *out.shape[1:])[...] = shared.reshape(
+        -1, filters, together, windows.count
+    ).swapaxes(1, 2)
+    out[whole:] = _convolve(x[whole:, None], weight, starts, windows)
     return out
 
 

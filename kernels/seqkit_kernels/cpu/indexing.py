@@ -42,12 +42,3 @@ def top_k(x: np.ndarray, out: np.ndarray) -> None:
                 place -= 1
             if place < k:
                 best[place] = column
-
-
-@compiled
-def unfold(x: np.ndarray, sources: np.ndarray, fill: np.ndarray, out: np.ndarray) -> None:
-    """out[r, i] = x[r, sources[i]], or fill[0] where that source is negative."""
-    for row in range(len(x)):
-        pixels, unfolded = x[row], out[row]
-        for i in range(len(sources)):
-            unfolded[i] = pixels[sources[i]] if sources[i] >= 0 else fill[0]

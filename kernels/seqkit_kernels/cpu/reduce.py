@@ -22,20 +22,26 @@ def _total_type(kind: str, dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64) if kind in ("sum", "norm") and dtype.kind == "f" else dtype
 
 
-def _generate_rows(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
+def _generate_runs(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
+    """Each result reduces a contiguous run: `width` elements, or if that is 0, those between two offsets."""
     total_type, count = _total_type(kind, dtype), 2 * target.lanes(dtype)
     with Code(module, target, "reduce", 3) as code:
         arguments, task, _ = code.args
-        (tasks, rows, width), (x, out) = code.words(arguments, 3), code.arrays(arguments, 2, 3)
-        with code.range(rows * task // tasks, rows * (task + 1) // tasks) as row:
+        (tasks, runs, width), (x, out, offsets) = code.words(arguments, 3), code.arrays(arguments, 3, 3)
+        with code.range(runs * task // tasks, runs * (task + 1) // tasks) as run:
+            start, size = code.variable(run * width), code.variable(width)
+            with code.when(width.equals(0)):
+                start.set(code.load(offsets, run))
+                size.set(code.load(offsets, run + 1) - start.get())
             total = RowReduction(code, "sum" if kind == "norm" else kind, total_type, count)
 
             def body(column: Val, lanes: Lanes) -> None:
-                term = code.load(x, row * width + column, dtype, lanes).cast(total_type)
+                term = code.load(x, start.get() + column, dtype, lanes).cast(total_type)
                 total.include(term * term if kind == "norm" else term, lanes)
 
-            code.columns(width, count, body)
-            code.store((total.result().call("sqrt") if kind == "norm" else total.result()).cast(dtype), out, row)
+            code.columns(size.get(), count, body)
+            result = (total.result().call("sqrt") if kind == "norm" else total.result()).cast(dtype)
+            code.store((size.get() > 0).choose(result, 0), out, run)
 
 
 def _generate_segments(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
@@ -72,7 +78,7 @@ def _generate_segments(module: ir.Module, target: Target, kind: str, dtype: np.d
 
 @cache
 def _kernel(segmented: bool, kind: str, dtype: np.dtype) -> Native:
-    return Library(("reduce",), _generate_segments if segmented else _generate_rows, kind, dtype).task("reduce")
+    return Library(("reduce",), _generate_segments if segmented else _generate_runs, kind, dtype).task("reduce")
 
 
 def reduce(kind: str, x: np.ndarray) -> np.ndarray:
@@ -80,7 +86,7 @@ def reduce(kind: str, x: np.ndarray) -> np.ndarray:
     if inner != 1 or x.size == 0:
         return pool(kind, x.reshape(outer * n, inner), np.arange(outer + 1, dtype=np.int64) * n)
     out, tasks = memory.empty((outer, 1), x.dtype), min(outer, threads.share(x.size, _ELEMENTS_PER_THREAD))
-    threads.pool().run(_kernel(False, kind, x.dtype), [tasks, outer, n, id(x), id(out)], tasks)
+    threads.pool().run(_kernel(False, kind, x.dtype), [tasks, outer, n, id(x), id(out), id(x)], tasks)
     return out
 
 
@@ -89,6 +95,7 @@ def pool(kind: str, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     if x.size == 0:
         return np.zeros(shape, x.dtype)
     out, tasks = memory.empty(shape, x.dtype), threads.share(x.size, _ELEMENTS_PER_THREAD)
-    arguments = [tasks, *shape, id(x), id(out), id(offsets)]
-    threads.pool().run(_kernel(True, kind, x.dtype), arguments, tasks)
+    contiguous = shape[1] == 1 and kind in COMBINE and x.dtype.kind != "b"
+    arguments = [tasks, shape[0], 0 if contiguous else shape[1], id(x), id(out), id(offsets)]
+    threads.pool().run(_kernel(not contiguous, kind, x.dtype), arguments, tasks)
     return out

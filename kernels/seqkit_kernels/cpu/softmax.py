@@ -31,10 +31,10 @@ class _Passes:
         return self.code.load(self.x, at, self.dtype, lanes)
 
     def shift(self, top: Val) -> Val:
-        return (top.call("fabs") < math.inf).choose(top, 0)
+        return top.differs(-math.inf).choose(top, 0)
 
     def power(self, at: Val, lanes: Lanes, shift: Val) -> Val:
-        power = elementary.exp(self.code, self.read(at, lanes) - shift)
+        power = elementary.exp_of_negative(self.code, self.read(at, lanes) - shift)
         if not self.log:
             self.code.store(power, self.out, at, lanes)
         return power.cast(FLOAT64)

@@ -22,7 +22,7 @@ class CudaBackend:
         self.pack = partial(matmul.pack, self.device)
         self.matmul, self.outer = partial(matmul.matmul, self.device), partial(matmul.outer, self.device)
         self.transpose, self.softmax = partial(pointwise.transpose, self.device), partial(reduce.softmax, self.device)
-        self.unfold = partial(convolution.unfold, self.device)
+        self.unfold, self.fold = partial(convolution.unfold, self.device), partial(convolution.fold, self.device)
         self.convolve = partial(convolution.convolve, self.device)
         self.convolution_gradient = partial(convolution.weight_gradient, self.device)
         self.crf, self.viterbi = partial(alignment.crf, self.device), partial(alignment.viterbi, self.device)

@@ -26,6 +26,13 @@ def unfold(device: Device, x: DeviceArray, windows: Windows, fill: float) -> Dev
     return out
 
 
+def fold(device: Device, x: DeviceArray, windows: Windows) -> DeviceArray:
+    out = device.empty((x.shape[0], windows.size), x.dtype)
+    arguments = x, device.table(windows.inverse, _SOURCES), out, out.size, windows.size, windows.taps, windows.count
+    device.kernel(source, "fold.cu", x.dtype).over(out.size, *arguments)
+    return out
+
+
 def convolve(
     device: Device, x: DeviceArray, weight: DeviceArray, bias: DeviceArray | None, windows: Windows
 ) -> DeviceArray:

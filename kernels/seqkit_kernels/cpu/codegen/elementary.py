@@ -55,6 +55,12 @@ def exp(code: Code, x: Val) -> Val:
     return code.fma(r, q, 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
 
 
+def exp_of_negative(code: Code, x: Val) -> Val:
+    """A cheaper `exp`, for x <= 0, whose results below the normal range become 0."""
+    r, q, n = _reduce(code, x.at_least((1 - np.finfo(x.dtype).maxexp) * math.log(2)))
+    return code.fma(r, q, 1) * _power_of_two(n, x.dtype)
+
+
 def sigmoid(code: Code, x: Val) -> Val:
     r, q, n = _reduce(code, (-x).at_least(-64).at_most(np.finfo(x.dtype).maxexp * math.log(2)))
     return 1 / code.fma(code.fma(r, q, 1), _power_of_two(n, x.dtype), 1)
@@ -87,4 +93,4 @@ def log(code: Code, x: Val) -> Val:
 def log_add(code: Code, *terms: Val) -> Val:
     """log(exp(a) + exp(b) + ...), for float64 terms."""
     top = functools.reduce(Val.at_least, terms, terms[0].like(LOWEST))
-    return top + log(code, functools.reduce(operator.add, [exp(code, term - top) for term in terms]))
+    return top + log(code, functools.reduce(operator.add, [exp_of_negative(code, term - top) for term in terms]))

@@ -10,7 +10,7 @@ KERNEL softmax(const T* __restrict__ x, const i64* __restrict__ offsets, T* __re
     T top = lowest<T>();
     for (i64 at = first; at < end; at += stride) top = op_max(top, x[at]);
     if constexpr (LANES > 1) top = across_warp<MAX>(top);
-    const T shift = op_abs(top) < highest<T>() ? top : T(0);
+    const T shift = top == lowest<T>() ? T(0) : top;
     double total = 0;
     for (i64 at = first; at < end; at += stride) total += op_exp(x[at] - shift);
     if constexpr (LANES > 1) total = across_warp<SUM>(total);
