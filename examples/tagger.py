@@ -43,13 +43,15 @@ def read(path: Path) -> list[Sentence]:
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
             trees = list(conllu.parse_incr(file, fields=["id", "form", "lemma", "upos"]))
-        sentences = [[(word["form"], word["upos"]) for word in tree if isinstance(word["id"], int)] for tree in trees]
+        sentences = [
+            [(word["form"], word.get("upos")) for word in tree if isinstance(word["id"], int)] for tree in trees
+        ]
     except (OSError, EOFError, zlib.error, UnicodeError, conllu.exceptions.ParseException) as error:
         raise SystemExit(f"{path} cannot be read as CoNLL-U: {error}") from None
-    except KeyError as error:
-        raise SystemExit(f"{path} cannot be read as CoNLL-U: a word has no {error} column.") from None
-    if {tag for sentence in sentences for _, tag in sentence} <= {"_"}:
-        raise SystemExit(f"{path} holds no tagged words.")
+    if untagged := [word for sentence in sentences for word, tag in sentence if tag in (None, "_")]:
+        raise SystemExit(f"{path} has words with no UPOS tag; the first of {len(untagged)} is {untagged[0]!r}.")
+    if not any(sentences):
+        raise SystemExit(f"{path} holds no words.")
     return [sentence for sentence in sentences if sentence]
 
 

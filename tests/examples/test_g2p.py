@@ -1,21 +1,25 @@
 import re
-import subprocess
-import sys
-from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "g2p.py"
+import pytest
+from matplotlib.image import imread
 
 
-def test_a_short_run_learns_and_is_wholly_fused():
-    command = [sys.executable, EXAMPLE, "--words", "8000", "--epochs", "3", "--explain"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+@pytest.mark.parametrize("options", [[], ["--beam", 3, "--dropout", 0.1]], ids=["greedy", "beam"])
+def test_a_short_run_learns_and_is_wholly_fused(options, example, tmp_path):
+    lines = example("g2p", "--words", 8000, "--epochs", 3, "--explain", *options).stdout.splitlines()
     assert [line for line in lines if "op by op" in line] == ["Left op by op: nothing"] * 3
     rate = re.fullmatch(r"word error rate: (\d+\.\d)%", lines[-1])
     assert float(rate[1]) < 75  # an untrained model gets every word wrong
+    red, _, blue, _ = imread(tmp_path / "attention.png").T
+    assert (blue > red + 0.3).mean() > 0.005  # some letters have most of the attention
 
 
-def test_a_few_words_give_the_same_pronunciations_on_cuda(cuda):
-    command = [sys.executable, EXAMPLE, "--words", "8", "--epochs", "1", "--device"]
-    cpu, other = (subprocess.run([*command, d], capture_output=True, text=True, check=True) for d in ("cpu", cuda))
+def test_a_few_words_give_the_same_pronunciations_on_cuda(cuda, example):
+    cpu, other = (example("g2p", "--words", 8, "--epochs", 1, "--device", device) for device in ("cpu", cuda))
     assert other.stdout == cpu.stdout
     assert re.findall(r"loss=[\d.]+", other.stderr)[-1] == re.findall(r"loss=[\d.]+", cpu.stderr)[-1]
+
+
+def test_a_picture_that_has_nowhere_to_go_is_refused_before_training(example):
+    done = example("g2p", "--picture", "missing/attention.png", fails=True)
+    assert "a folder that exists" in done.stderr and not done.stdout

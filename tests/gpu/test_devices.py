@@ -83,6 +83,18 @@ def test_a_training_step_neither_waits_for_the_device_nor_compiles_again(cuda, r
     assert calls == [] and np.isfinite(loss.item())
 
 
+def test_training_on_images_with_ctc_and_a_crf_never_waits(cuda, rng, monkeypatch):
+    model = nn.Sequential(nn.Conv2D(2, 2), nn.BatchNorm(), nn.Pool2D("max", 2), nn.Flatten(), nn.SequenceConv(4))
+    crf, x = nn.CRF(), random_tensor(rng, [3, 2], 1, 3, 3).to(cuda)
+    tags, labels = sk.LoDTensor([0, 1, 2, 3, 0], [3, 2], device=cuda), sk.LoDTensor([1, 3], [1, 1], device=cuda)
+    optimizer = optim.Adam([model, crf])
+    monkeypatch.setattr(get_backend(cuda).device.driver, "download", lambda _: pytest.fail("the host waited"))
+    ops.mean(ops.ctc_loss(scores := model(x), labels) + crf(scores, tags)).backward()
+    optimizer.step()
+    monkeypatch.undo()
+    assert crf.transition.numpy().any()
+
+
 @pytest.mark.parametrize("lengths", [[], [0, 0]])
 def test_an_empty_batch_launches_no_kernel(cuda, lengths, rng, monkeypatch):
     launched = []
