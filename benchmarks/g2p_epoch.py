@@ -64,6 +64,7 @@ def main():
     parser.add_argument("--share", type=float, default=1.0, help="of the epoch to run")
     share = parser.parse_args().share
     torch.set_num_threads(THREADS)
+    torch.set_flush_denormal(True)  # as seqkit does
     sk.set_num_threads(THREADS)
     rng, pairs = np.random.default_rng(0), g2p.split(g2p.load_lexicon(), None, np.random.default_rng(0))[0]
     by_length = sorted(pairs, key=lambda pair: (len(pair[0]), len(pair[1])))

@@ -1,4 +1,4 @@
-"""seqkit as a contestant, through its public API. Unlike the peers' packing, its LoD construction is timed."""
+"""seqkit as a contestant, through its public API. Unlike the peers' packing, making its tensor is timed."""
 
 import seqkit as sk
 from peers import CUSTOM, THREADS
@@ -36,7 +36,8 @@ def make_model(cell, size, path="auto", block=False):
 
 def seqkit(cell, mode, d, h, device="cpu", threads=THREADS, **options):
     sk.set_num_threads(threads)
-    model = make_model(cell, h, **options)
+    model = make_model(cell, h, **options).to(device).setup([d])
+    parameters = model.parameters()
 
     def prepare(rows, lengths):
         resident = sk.LoDTensor(rows, device=device)
@@ -49,6 +50,8 @@ def seqkit(cell, mode, d, h, device="cpu", threads=THREADS, **options):
                 model(tensor())
 
         def train():
+            for parameter in parameters:
+                parameter._packings.clear()  # as an optimiser's step would, so that packing them is timed
             x = tensor()
             x.requires_grad = True
             ops.sum(model(x)).backward()

@@ -1,6 +1,7 @@
 """Beam search."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,8 @@ def beam_search(
     """The best token sequences for each source of a batch, best first, and their scores.
 
     `state` is a tensor, or tuples, lists and dicts of them, each with one row or one outermost sequence per source.
+    Anything else in it is passed on unchanged.
+
     `step(tokens, state)` gets int64 `[n]` last tokens, at first `start`, and the state of the n unfinished hypotheses.
     It returns log-probabilities `[n, V]` for the next token, where minus infinity forbids one, and the next state.
 
@@ -49,7 +52,7 @@ def beam_search(
     Returns int64 tokens `[T]` with two levels (hypotheses per source, tokens per hypothesis), and scores
     `[hypotheses, 1]` with the first of them. Scores have gradients; if you need none, use `sk.no_grad()`.
     """
-    who, state = "beam_search", as_inputs(state)
+    who, state = "beam_search", _mapped(as_inputs, state)
     beam_size, max_steps = whole_number(who, "beam_size", beam_size), whole_number(who, "max_steps", max_steps)
     end = None if end is None else whole_number(who, "end", end, least=0)
     length_penalty, count = number(who, "length_penalty", length_penalty), _count(state)
@@ -74,7 +77,7 @@ def beam_search(
         if done.all():
             break
         sources, nodes, tokens, totals = (each[~done] for each in (sources, nodes, choices.tokens, choices.totals))
-        state = _reordered(state, choices.parents[~done])
+        state = _mapped(partial(take, indices=choices.parents[~done]), state)
     return _ranked(history, *map(np.concatenate, zip(*leaves, strict=True)), count=count, length_penalty=length_penalty)
 
 
@@ -97,7 +100,7 @@ def _count(state: Any) -> int:
 def _checked_step(result: Any, count: int, end: int | None) -> tuple[LoDTensor, Any]:
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"beam_search: step must return (log_probs, state), not {type(result).__name__}.")
-    log_probs, state = dense.floating(dense.as_tensor("beam_search", result[0])), as_inputs(result[1])
+    log_probs, state = dense.floating(dense.as_tensor("beam_search", result[0])), _mapped(as_inputs, result[1])
     if log_probs.ndim != 2 or log_probs.shape[0] != count or _count(state) != count:
         raise ValueError(
             f"beam_search: for {count} hypotheses, step must return log_probs [{count}, V] and a state for each, "
@@ -114,7 +117,7 @@ def _choose(
     """The best `room[source]` continuations of each source's hypotheses. Only each row's top reaches the host."""
     scores, tokens = ops.top_k(log_probs, width := min(beam_size, log_probs.shape[1]))
     totals, sources = (totals[:, None] + scores.numpy()).ravel(), sources.repeat(width)
-    order = np.lexsort((-totals, sources))
+    order = np.lexsort((-totals, ~np.isnan(totals), sources))  # NaN first, as in top_k, so that it shows
     rank = np.arange(len(order)) - sources.searchsorted(sources)
     best = order[(rank < room[sources]) & (totals[order] != -np.inf)]
     return _Choices(
@@ -122,13 +125,13 @@ def _choose(
     )
 
 
-def _reordered(state: Any, indices: np.ndarray) -> Any:
+def _mapped(function: Callable[[Any], LoDTensor], state: Any) -> Any:
+    """`state` with `function` applied to each tensor or array in it."""
     if isinstance(state, dict):
-        return {key: _reordered(value, indices) for key, value in state.items()}
+        return {key: _mapped(function, value) for key, value in state.items()}
     if isinstance(state, tuple | list):
-        return getattr(state, "_make", type(state))(_reordered(item, indices) for item in state)
-    state = as_inputs(state)
-    return take(state, indices) if isinstance(state, LoDTensor) else state
+        return getattr(state, "_make", type(state))(_mapped(function, item) for item in state)
+    return function(state) if isinstance(state, LoDTensor | np.ndarray) else state
 
 
 def _ranked(
@@ -144,7 +147,7 @@ def _ranked(
 
     scores = take_rows(ops.concat([each.scores for each in history]), paths[:, None], (hypotheses,))
     scores = ops.sequence_pool(scores, "sum") / constant(lengths[:, None] ** length_penalty, scores.dtype, scores)
-    order = np.lexsort((-scores.numpy()[:, 0], sources))
+    order = np.lexsort((-(values := scores.numpy()[:, 0]), ~np.isnan(values), sources))
     by_source = Segments(np.bincount(sources, minlength=count))
     ordered, rows = lod.LoD((hypotheses,)).take(order)
     tokens = constant(np.concatenate([each.tokens for each in history])[paths[rows]], INT64, scores)

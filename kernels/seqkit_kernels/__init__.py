@@ -1,14 +1,14 @@
 """seqkit's back ends: raw arrays in, raw arrays out. Private to seqkit, which it never imports."""
 
-from functools import cache
 from typing import cast
 
 from .backend import Backend
+from .once import once
 
 DEVICES = ("cpu", "cuda", "cuda-emulator")
 
 
-@cache
+@once
 def get_backend(device: str) -> Backend:
     """The one place where a device's name chooses code. Nothing is imported until it is asked for.
 

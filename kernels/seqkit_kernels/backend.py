@@ -91,7 +91,7 @@ class Backend(Protocol):
     def reduce(self, kind: str, x: Array) -> Array:
         """The "sum", "max" or "min" over axis 1 of `[outer, n, inner]`, as `[outer, inner]`; zeros if n is 0.
 
-        If `inner` is 1 there is also the Euclidean "norm", whose squares do not overflow float32.
+        If `inner` is 1 there is also the Euclidean "norm" of floats, as float64, which it cannot overflow.
         """
 
     def pool(self, kind: str, x: Array, segments: Segments) -> Array:

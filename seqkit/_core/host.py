@@ -34,9 +34,9 @@ def as_array(data: Any) -> np.ndarray:
 
 def exactly(who: str, name: str, value: Any, dtype: np.dtype) -> None:
     """Refuses a number, or numbers, that an integer or boolean `dtype` would change."""
-    with np.errstate(invalid="ignore"):
-        if (np.asarray(value).astype(dtype) != value).any():
-            raise ValueError(f"{who}: {name} is {value}, which the tensor's dtype, {dtype}, cannot hold.")
+    given, low, high = np.asarray(value), *((0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    if not all(low <= number <= high and number == int(number) for number in given.ravel().tolist()):
+        raise ValueError(f"{who}: {name} is {given}, which the tensor's dtype, {dtype}, cannot hold.")
 
 
 def _is_python_numbers(data: Any) -> bool:

@@ -31,17 +31,16 @@ class using(ContextDecorator):
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
 
-    def _recreate_cm(self) -> "using":  # a decorated function may be called from itself, or from two threads
-        return using(**self._settings)
-
     def __enter__(self) -> None:
+        """What to restore is kept with the thread, so one object may be entered again, or from several threads."""
         current = mode.__dict__
-        self._previous = current.copy()
-        current.update(self._settings)
+        current.update(self._settings, _previous=current.copy())
 
     def __exit__(self, *_: object) -> None:
-        mode.__dict__.clear()
-        mode.__dict__.update(self._previous)
+        current = mode.__dict__
+        previous = current["_previous"]
+        current.clear()
+        current.update(previous)
 
 
 def no_grad() -> using:

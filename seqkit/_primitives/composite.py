@@ -29,7 +29,10 @@ class Composite(Op):
         return self.who
 
     def run(self, *inputs: LoDTensor) -> LoDTensor:
-        return self.function(*inputs, *self.options)
+        try:
+            return self.function(*inputs, *self.options)
+        except ValueError as error:
+            raise ValueError(f"{error} (In a block, which numbers sequences in the order that it runs them.)") from None
 
     def infer(self, *inputs: LoDTensor) -> Spec:
         """Runs the function on an empty batch, so that its checks and its shape rule are written only once."""
@@ -45,12 +48,12 @@ class Composite(Op):
 
         try:
             with using(trace=None, recording=False, device=None):
-                y = self.run(*map(stand_in, inputs))
+                y = self.function(*map(stand_in, inputs), *self.options)
         except ValueError as error:
             raise ValueError(f"{error} (In a block, {user_line()}, where step values count as 0 rows.)") from None
         structure = None
         if y._lod:
-            static = any(each.static for each in levels)
+            static = any(each.static for each in levels)  # even if it varies, it can be as large as a static input
             fresh = SymbolicLoD(~len(inputs[0]._trace.specs), y._lod.depth, static)
             structure = next((symbolic for symbolic, level in levels.items() if level is y._lod.levels[-1]), fresh)
         return Spec((ROWS, *y._shape[1:]), y._dtype, structure)

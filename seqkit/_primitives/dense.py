@@ -17,7 +17,7 @@ from seqkit_kernels.backend import Array, Backend, Shape
 from seqkit_kernels.formula import Formula
 
 from .._core.mode import mode
-from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
+from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of, widened
 from .._core.tensor import LoDTensor, constant
 from . import rules
 
@@ -115,6 +115,13 @@ def astype(x: LoDTensor, dtype: np.dtype) -> LoDTensor:
 
 def floating(x: LoDTensor) -> LoDTensor:
     return x if x._dtype.kind == "f" else astype(x, mode.float)
+
+
+def alike(name: str, *xs: LoDTensor) -> list[LoDTensor]:
+    """All in the one floating-point dtype that is among them, which integers take."""
+    rules.check_floats(name, tensors := list(map(widened, xs)))
+    dtype = next((x._dtype for x in tensors if x._dtype.kind == "f"), mode.float)
+    return [x if x._dtype.kind == "f" else astype(x, dtype) for x in xs]
 
 
 def summable(x: LoDTensor) -> LoDTensor:

@@ -24,7 +24,7 @@ def batches(
 ) -> list[np.ndarray]:
     """The indices of each batch of one epoch, for `x[indices]`. Every sequence is in exactly one batch.
 
-    `lengths` has each sequence's number of rows, or is a LoDTensor, whose outermost sequences are then batched.
+    `lengths` has each sequence's number of rows, or is a tensor with a LoD, whose outermost sequences then count.
     A batch holds at most `batch_size` sequences and at most `max_rows` rows; a longer sequence gets a batch to itself.
     `bucket` puts sequences of similar length together; nothing is padded, so this saves steps rather than arithmetic.
     `shuffle` gives a new order at each call, which repeats after `sk.seed`; or the order that `seed` names.
@@ -46,10 +46,12 @@ def batches(
 
 
 def _rows(lengths: Any) -> np.ndarray:
-    if not isinstance(lengths, LoDTensor):
+    if not (isinstance(lengths, LoDTensor) and lengths._lod):
         lengths = np.asarray(lengths)
         if lengths.ndim != 1:
-            raise ValueError(f"batches: lengths must be a flat list with one number for each sequence, not {lengths}.")
+            raise ValueError(
+                f"batches: lengths must be a flat list with one number for each sequence, not of shape {lengths.shape}."
+            )
         return counts("batches", "lengths", LoDTensor(lengths), len(lengths))
     offsets = np.arange(len(lengths) + 1)
     for level in lengths._levels():

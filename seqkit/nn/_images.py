@@ -6,10 +6,10 @@ from typing import Any
 from seqkit_kernels.windows import Pair, Windows, sliding
 
 from .._core.arguments import one_of, pair, whole_number
-from .._core.op import apply, widened
+from .._core.op import apply
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
-from .._primitives import dense, rules
+from .._primitives import dense
 from .._primitives.images import Convolve, LargestTap, Unfold
 from ..ops._pointwise import activate, checked_activation
 from ._init import uniform
@@ -66,9 +66,8 @@ class Conv2D(Layer):
         self._expect_channels(x, channels)
         windows, grid = _windows("Conv2D", shape, self._kernel, self.stride, self.padding)
         weight = dense.reshape(self.weight, (filters, channels, windows.taps))
-        images = dense.row_shaped(x if x.dtype.kind == "f" else dense.astype(x, weight.dtype), (channels, windows.size))
-        inputs = [images, weight, *([] if self.bias is None else [self.bias])]
-        rules.check_floats("Conv2D", list(map(widened, inputs)))
+        images = dense.row_shaped(x, (channels, windows.size))
+        inputs = dense.alike("Conv2D", images, weight, *([] if self.bias is None else [self.bias]))
         return activate(self.activation, dense.row_shaped(apply(Convolve(windows), *inputs), (filters, *grid)))
 
 

@@ -262,7 +262,7 @@ class Layer:
         if len(shapes) != 1 or any(isinstance(size, tuple) for size in shapes[0]):
             raise ValueError(f"{type(self).__name__} takes one tensor, but is given rows of {_samples.show(shapes)}.")
         named = form.count(",") + ("..." not in form)
-        if len(shapes[0]) < named or (len(shapes[0]) > named and "..." not in form):
+        if len(shapes[0]) < named or (len(shapes[0]) > named and "..." not in form) or 0 in shapes[0][:named]:
             raise ValueError(f"{type(self).__name__} takes rows of shape {form}, but is given {list(shapes[0])}.")
         return shapes[0]
 

@@ -38,7 +38,8 @@ class BatchNorm(Layer):
 
     In training the mean and variance are those of all rows, whatever their sequence, and `running_mean` and
     `running_var` (unbiased) move the share `momentum` of the way to them. In `eval()` those are used instead.
-    All four are `[C]` and are in `state_dict()`; the running ones are not among the `parameters()`.
+    All four are `[C]` and are in `state_dict()`; the running ones are not among the `parameters()`, and
+    `freeze()` does not stop them.
     """
 
     weight: Parameter
@@ -64,6 +65,7 @@ class BatchNorm(Layer):
                 f"BatchNorm in training would mix the sequences of a block ({user_line()}). "
                 "Use LayerNorm, apply it outside the block, or put it in eval() mode."
             )
+        x, _ = dense.alike("BatchNorm", x, weight)
         if self.training and (count := math.prod(x.shape) // x.shape[1]):
             centred = x - (mean := _channel_mean(x, count))
             variance = _channel_mean(centred**2, count)
@@ -71,7 +73,9 @@ class BatchNorm(Layer):
             if count > 1:
                 self._follow(self.running_var, variance, count / (count - 1))
         else:
-            centred, variance = x - self._by_channel(self.running_mean, x), self._by_channel(self.running_var, x)
+            # Detached, so that a later update does not count as a change of a parameter before this backward pass.
+            mean, variance = (self._by_channel(each.detach(), x) for each in (self.running_mean, self.running_var))
+            centred = x - mean
         return centred * (inverse_root(variance + self.epsilon) * weight) + bias
 
     @no_grad()

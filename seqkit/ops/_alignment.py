@@ -7,7 +7,7 @@ from seqkit_kernels.formula import INT64
 
 from .._core.arguments import token_list, whole_number
 from .._core.mode import mode
-from .._core.op import apply, widened
+from .._core.op import apply
 from .._core.tensor import LoDTensor, has_rows
 from .._primitives import dense, rules
 from .._primitives.alignment import CrfLoss, CtcLoss, EditDistance, Viterbi
@@ -25,7 +25,7 @@ def _scores(who: str, name: str, x: LoDTensor) -> LoDTensor:
     require_lod(who, x)
     if x.ndim != 2 or x.shape[1] == 0:
         raise ValueError(f"{who}: {name} must be [T, classes], not {rules.show(x.shape)}.")
-    return dense.floating(x)
+    return x
 
 
 def _chain(who: str, emission: LoDTensor, transition: LoDTensor) -> list[LoDTensor]:
@@ -35,8 +35,7 @@ def _chain(who: str, emission: LoDTensor, transition: LoDTensor) -> list[LoDTens
             f"{who}: for {expected[1]} tags, transition must be a plain {rules.show(expected)}, not "
             f"{rules.show(transition.shape)}: a row of start scores, one of stop scores, and then [from, to]."
         )
-    rules.check_floats(who, [widened(emission), widened(transition)])
-    return [emission, transition if transition.dtype.kind == "f" else dense.astype(transition, emission.dtype)]
+    return dense.alike(who, emission, transition)
 
 
 def linear_chain_crf(emission: LoDTensor, transition: LoDTensor, label: LoDTensor) -> LoDTensor:

@@ -45,15 +45,14 @@ def sequence_conv(
         )
     if biases and biases[0].shape not in (weight.shape[1:], (1, weight.shape[1])):
         raise ValueError(f"sequence_conv: bias must be [{weight.shape[1]}], not {rules.show(biases[0].shape)}.")
+    x, weight, *biases = dense.alike("sequence_conv", x, weight, *biases)
     size = weight.shape[0] // x.shape[1]
     first = (
         -(size // 2)
         if padding_start is None
         else whole_number("sequence_conv", "padding_start", padding_start, -math.inf)
     )
-    return affine(
-        dense.row_shaped(neighbours("sequence_conv", x, first, size), weight.shape[:1]), dense.floating(weight), *biases
-    )
+    return affine(dense.row_shaped(neighbours("sequence_conv", x, first, size), weight.shape[:1]), weight, *biases)
 
 
 def row_conv(x: LoDTensor, weight: LoDTensor) -> LoDTensor:
@@ -64,8 +63,9 @@ def row_conv(x: LoDTensor, weight: LoDTensor) -> LoDTensor:
             f"row_conv: x must be [T, D] and weight a plain [K + 1, D], "
             f"not {rules.show(x.shape)} and {rules.show(weight.shape)}."
         )
+    x, weight = dense.alike("row_conv", x, weight)
     terms = neighbours("row_conv", x, 0, weight.shape[0]) * weight
-    return dense.row_shaped(dense.reduce("sum", dense.summable(terms), 1), x.shape[1:])
+    return dense.row_shaped(dense.reduce("sum", terms, 1), x.shape[1:])
 
 
 def sequence_enumerate(x: LoDTensor, win_size: int, pad_value: int = 0) -> LoDTensor:

@@ -12,10 +12,10 @@ import numpy as np
 from seqkit_kernels.formula import INT64
 from seqkit_kernels.segments import Segments
 
-from .._core import lod
+from .._core import host, lod
 from .._core.arguments import token_list, whole_number
 from .._core.mode import user_line
-from .._core.op import apply
+from .._core.op import apply, widened
 from .._core.tensor import LoDTensor, constant
 from .._primitives import dense, rules
 from .._primitives.composite import composite
@@ -50,6 +50,7 @@ def sequence_concat(xs: Sequence[LoDTensor]) -> LoDTensor:
 
 
 def _concat(*xs: LoDTensor) -> LoDTensor:
+    rules.check_floats("sequence_concat", list(map(widened, xs)))
     for x in xs[1:]:
         require_paired("sequence_concat", xs[0], x)
         if x.shape[1:] != xs[0].shape[1:]:
@@ -140,6 +141,7 @@ def sequence_erase(x: LoDTensor, tokens: Sequence[int]) -> LoDTensor:
     column, erased = token_column("sequence_erase", "x", x), token_list("sequence_erase", "tokens", tokens)
     if not erased:
         return x
+    host.exactly("sequence_erase", "tokens", np.array(erased, object), INT64)
     matches = dense.summable(dense.equal(column, constant(erased, INT64, x)))
     return keep_rows("sequence_erase", x, dense.equal(dense.reduce("sum", matches, 1), 0))
 

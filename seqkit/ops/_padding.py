@@ -30,14 +30,14 @@ def sequence_pad(x: LoDTensor, pad_value: Any = 0, maxlen: int | None = None) ->
     `maxlen` is by default the longest length. `pad_value` is a number or one row, and gets no gradient.
     """
     require_lod("sequence_pad", x := as_tensor("sequence_pad", x))
+    if x.dtype.kind != "f":
+        host.exactly("sequence_pad", "pad_value", pad_value, x.dtype)
     padding = dense.as_operands("sequence_pad", [x, pad_value])[1].detach()
     if padding.shape not in ((), (1,), x.shape[1:], (1, *x.shape[1:])):
         raise ValueError(
-            f"sequence_pad: pad_value must be a number or one row of {rules.show(x.shape)}, "
+            f"sequence_pad: pad_value must be a number or one row {rules.show(x.shape[1:])} for all sequences, "
             f"not {rules.show(padding.shape)}."
         )
-    if x.dtype.kind != "f" and not isinstance(pad_value, LoDTensor):
-        host.exactly("sequence_pad", "pad_value", pad_value, x.dtype)
     padded = composite(
         "sequence_pad", _pad, [x, dense.astype(padding, x.dtype)], _checked_maxlen("sequence_pad", maxlen, x)
     )

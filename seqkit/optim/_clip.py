@@ -1,7 +1,10 @@
 """Gradient clipping."""
 
 import math
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 from seqkit_kernels import formula as f
 
@@ -14,7 +17,12 @@ from .._primitives.dense import Map
 from ..nn._layer import members_of
 
 _scale = Map("clip_grad_norm", lambda norm, most: f.select(norm > most, most / norm, 1))
-_SCALED = f.Formula(lambda gradient, scale: gradient * scale)
+
+
+@cache
+def _scaled(dtype: np.dtype) -> f.Formula:
+    """The scale is float64, since that of an exploded gradient can be too small for float32."""
+    return f.Formula(lambda gradient, scale: f.cast(gradient * scale, dtype))
 
 
 def _norm(x: LoDTensor) -> LoDTensor:
@@ -34,15 +42,11 @@ def clip_grad_norm(model: Any, max_norm: float) -> LoDTensor:
         return LoDTensor(FLOAT64.type(0))
     with no_grad():
         norms = [_norm(gradient)._moved(gradients[0][1]._backend) for _, gradient in gradients]
-        if len({each._dtype for each in norms}) > 1:
-            norms = [each.astype(FLOAT64) for each in norms]
-        norm = ops.reshape(_norm(ops.concat(norms).astype(FLOAT64)), ())
+        norm = ops.reshape(_norm(ops.concat(norms)), ())
         scale = _scale(norm, max_norm)
-        scales = {
-            (k, dtype): scale.astype(dtype)._moved(k) for k, dtype in {(g._backend, g._dtype) for _, g in gradients}
-        }
+        scales = {kernels: scale._moved(kernels)._data for kernels in {g._backend for _, g in gradients}}
     for leaf, gradient in gradients:
         kernels = gradient._backend
-        (scaled,) = kernels.map(_SCALED, [gradient._data, scales[kernels, gradient._dtype]._data], gradient._shape)
+        (scaled,) = kernels.map(_scaled(gradient._dtype), [gradient._data, scales[kernels]], gradient._shape)
         leaf.grad = tape.as_gradient(gradient._wrap(kernels, scaled), None)
     return norm

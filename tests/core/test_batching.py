@@ -22,7 +22,7 @@ def test_batches_in_order():
 def test_a_tensor_is_batched_by_the_rows_of_its_outermost_sequences():
     x = sk.LoDTensor(np.ones(9), [[2, 0, 1, 1], [2, 2, 1, 4]])
     assert listed(x, max_rows=5, shuffle=False) == [[0, 1, 2], [3]]
-    assert listed(x.with_lengths(None), max_rows=5, shuffle=False) == [[0, 1, 2, 3, 4], [5, 6, 7, 8]]
+    assert listed(sk.LoDTensor([3, 5, 2]), max_rows=4, shuffle=False) == [[0], [1], [2]]
 
 
 @pytest.mark.parametrize("bucket", [False, True])

@@ -129,3 +129,12 @@ BAD = {
 def test_bad_backward_is_refused(words, x):
     with pytest.raises(ValueError, match=words):
         BAD[words](x)
+
+
+def test_one_no_grad_object_can_be_entered_again():
+    x, block = sk.LoDTensor([1.0], requires_grad=True), sk.no_grad()
+    with block:
+        with block:
+            assert not (x * 2).requires_grad
+        assert not (x * 2).requires_grad
+    assert (x * 2).requires_grad

@@ -145,6 +145,44 @@ def test_fork_then_threads(run_python):
     assert run_python(SMALL_LSTM + script) == "45 1"
 
 
+def test_threads_that_make_the_first_calls_together(run_python):
+    script = """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np, seqkit as sk
+        barrier = threading.Barrier(4)
+        def work(size):
+            barrier.wait()
+            ids, model = sk.LoDTensor([1, 0, 1], [3]), sk.nn.Sequential(sk.nn.Embedding(2, 3), sk.nn.GRU(size))
+            for _ in range(20):
+                sk.ops.sum(model(ids)).backward()
+            return ids
+        with ThreadPoolExecutor(4) as callers:
+            print(sum(callers.map(work, range(16, 20))).numpy())
+    """
+    assert [run_python(script) for _ in range(4)] == ["[4 0 4]"] * 4
+
+
+def test_a_fork_while_another_thread_compiles(run_python, tmp_path):
+    script = """
+        import os, signal, threading, time
+        import numpy as np, seqkit as sk
+        x = sk.LoDTensor(np.ones((5, 4), "f"), [2, 3])
+        compiler = threading.Thread(target=lambda: [sk.ops.top_k(sk.nn.GRU(size)(x), 1) for size in range(2, 12)])
+        compiler.start()
+        children = []
+        for _ in range(3):
+            time.sleep(0.2)
+            children.append(os.fork())
+            if not children[-1]:
+                signal.alarm(100)
+                os._exit(sk.ops.top_k(sk.nn.RNN(7)(x), 1)[1].shape != (5, 1))
+        compiler.join()
+        print([os.waitpid(child, 0)[1] for child in children])
+    """
+    assert run_python(script, SEQKIT_CACHE_DIR=str(tmp_path), NUMBA_CACHE_DIR=str(tmp_path)) == "[0, 0, 0]"
+
+
 def test_a_damaged_cache_is_rebuilt_and_a_good_one_is_used(run_python, tmp_path):
     script = SMALL_LSTM + "\n    print(digest())"
     expected = run_python(script, SEQKIT_CACHE_DIR=str(tmp_path))

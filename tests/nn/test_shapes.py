@@ -152,3 +152,24 @@ def test_batch_norm_in_training_is_refused_in_a_block(rng):
     rnn = sk.DynamicRNN()
     with pytest.raises(ValueError, match=r"BatchNorm in training would mix.*test_shapes.py"), rnn.block():
         nn.BatchNorm()(rnn.step_input(random_tensor(rng, [2], 3)))
+
+
+def test_batch_norm_may_learn_between_a_forward_pass_in_eval_and_its_backward(rng):
+    layer, x = nn.BatchNorm(epsilon=0), random_tensor(rng, [3], 2, requires_grad=True)
+    y = layer.eval()(x)
+    layer.train()(x * 9)
+    ops.sum(y).backward()
+    assert_same_bits(x.grad, np.ones((3, 2), "f"))
+
+
+@pytest.mark.parametrize("name", ["BatchNorm", "Conv2D", "Pool2D"])
+def test_rows_without_channels_are_refused(name):
+    with pytest.raises(ValueError, match=f"{name} takes rows of shape"):
+        LAYERS[name][0]()(np.ones((2, 0, 6, 5)))
+
+
+@pytest.mark.parametrize("name", ["BatchNorm", "Conv2D", "SequenceConv", "CRF"])
+def test_integers_take_the_dtype_of_the_parameters(name, rng):
+    make, (shape,), *_ = LAYERS[name]
+    layer, x = make().train().to(dtype="float64"), sk.LoDTensor(rng.integers(0, 256, (3, *shape), np.uint8), [3])
+    assert_same_bits(layer(x), layer(x.astype("float64")))

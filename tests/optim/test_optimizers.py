@@ -122,3 +122,11 @@ def test_bad_argument_is_refused(word):
     call, error = BAD[word]
     with pytest.raises(error, match=word):
         call()
+
+
+@pytest.mark.parametrize(("gradient", "clipped"), [([1e38, 0], [0.25, 0]), ([3e38, 3e38], [32**-0.5] * 2)])
+def test_clipping_at_the_edge_of_float32(gradient, clipped, device):
+    parameter = nn.Parameter([0.0, 0.0], device=device)
+    parameter.grad = gradient
+    assert optim.clip_grad_norm(parameter, 0.25).item() == pytest.approx(np.hypot(*gradient))
+    np.testing.assert_allclose(parameter.grad.numpy(), clipped, rtol=1e-6)

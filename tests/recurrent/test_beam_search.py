@@ -124,6 +124,7 @@ def test_no_sources_and_forbidden_tokens():
     ("step", "state", "error", "message"),
     [
         (None, (np.ones(2), np.ones(3)), ValueError, r"len\(\)s are \[2, 3\]"),
+        (None, {"h": np.ones(2), "bias": [np.ones(5)]}, ValueError, r"len\(\)s are \[2, 5\]"),
         (None, None, ValueError, "the state needs tensors"),
         (lambda _, state: state, np.ones((2, 3)), TypeError, r"must return \(log_probs, state\)"),
         (lambda _, state: (state[:1], state), np.ones((2, 3)), ValueError, r"log_probs \[2, V\]"),
@@ -133,3 +134,9 @@ def test_no_sources_and_forbidden_tokens():
 def test_mistakes(step, state, error, message):
     with pytest.raises(error, match=message):
         sk.beam_search(step, state, start=0, end=1, beam_size=2, max_steps=3)
+
+
+def test_nan_shows_in_the_best_score_of_its_source_alone():
+    state = {"scores": np.array([[-1, np.nan, -2], [-1, -3, -2]])}
+    _, scores = sk.beam_search(lambda _, s: (s["scores"], s), state, start=0, end=None, beam_size=2, max_steps=2)
+    np.testing.assert_array_equal(scores.numpy()[:, 0], [np.nan, np.nan, -2, -3])

@@ -1,14 +1,23 @@
 """The `Backend` interface on NumPy arrays. NumPy itself only moves data here; it does no arithmetic."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 
 from ..backend import Loop, Shape, first_outside
 from ..formula import INT64
+from ..once import once
 from ..program import Program
 from ..segments import Segments
 from . import convolution, crf, ctc, folding, loop, matmul, memory, pointwise, reduce, softmax
+
+
+@once
+def _in_numba(module: str) -> ModuleType:
+    """Numba loads slowly, and many programs never need it."""
+    return import_module(f".{module}", __package__)
 
 
 class CpuBackend:
@@ -72,35 +81,27 @@ class CpuBackend:
         return table.take(ids, 0, memory.empty((len(ids), table.shape[1]), table.dtype), mode="clip")
 
     def scatter_add(self, rows: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
-        from . import indexing
-
         out = memory.zeros((count, rows.shape[1]), rows.dtype)
         if rows.size:
-            indexing.scatter_add(rows, ids, out)
+            _in_numba("indexing").scatter_add(rows, ids, out)
         return out
 
     def top_k(self, x: np.ndarray, k: int) -> np.ndarray:
-        from . import indexing
-
         out = memory.empty((len(x), k), INT64)
         if out.size:
-            indexing.top_k(x, out)
+            _in_numba("indexing").top_k(x, out)
         return out
 
     def viterbi(self, emissions: np.ndarray, transitions: np.ndarray, steps: Segments) -> np.ndarray:
-        from . import decoding
-
         out = memory.empty((steps.total, 1), INT64)
         if out.size:
-            decoding.viterbi(emissions, transitions, steps.offsets, out.ravel())
+            _in_numba("decoding").viterbi(emissions, transitions, steps.offsets, out.ravel())
         return out
 
     def edit_distance(self, a: np.ndarray, a_steps: Segments, b: np.ndarray, b_steps: Segments) -> np.ndarray:
-        from . import decoding
-
         out = memory.empty((a_steps.count, 1), INT64)
         if out.size:
-            decoding.edit_distance(a.ravel(), a_steps.offsets, b.ravel(), b_steps.offsets, out.ravel())
+            _in_numba("decoding").edit_distance(a.ravel(), a_steps.offsets, b.ravel(), b_steps.offsets, out.ravel())
         return out
 
     def compile_loop(self, program: Program) -> Loop:

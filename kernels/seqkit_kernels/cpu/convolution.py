@@ -1,11 +1,13 @@
 """Convolution as the tiled product of the filters and one panel of unfolded pixels, which never leaves the cache."""
 
-from functools import cache, lru_cache
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from llvmlite import ir
 
 from ..formula import INT64
+from ..once import once
 from ..windows import OUTSIDE, Windows
 from . import memory, pointwise, reduce, threads
 from .codegen.code import Code
@@ -15,23 +17,31 @@ from .codegen.values import Val
 from .matmul import WORK_PER_THREAD, generate_packing
 from .tiles import generate_product
 
+T = TypeVar("T")
 _TOGETHER = 8  # channels unfolded at once; more would fight over one cache set when an image's size is a power of two
 _CHANNEL_BLOCK = 64  # of a weight gradient's task; whole panels, whatever the number of taps
 _MOST_PARTIALS, _PARTIAL_ELEMENTS = 16, 1 << 20
 
 
-@lru_cache(maxsize=64)
+def _derived(make: Callable[..., T], windows: Windows, *settings: int) -> T:
+    if (key := (make, *settings)) not in windows.derived:
+        windows.derived[key] = make(windows, *settings)
+    return windows.derived[key]
+
+
 def _runs(windows: Windows, lanes: int, panel: int) -> tuple[np.ndarray, np.ndarray]:
     """Each vector of windows, at each tap, as a few masked loads of neighbouring pixels.
 
     Returns where the loads of each (vector, tap) start, and for each load its first pixel and its mask's bits.
     """
     padded = np.pad(windows.sources, [(0, 0), (0, -windows.count % panel)], constant_values=OUTSIDE)
-    cells, span = padded.reshape(windows.taps, -1, lanes).transpose(1, 0, 2).reshape(-1, lanes), windows.size + lanes
-    cell, lane = np.nonzero(cells != OUTSIDE)
-    keys, run = np.unique(cell * span + cells[cell, lane] - lane + lanes, return_inverse=True)
-    loads = np.stack([keys % span - lanes, np.bincount(run, 1 << lane).astype(np.int64)], 1)
-    return (keys // span).searchsorted(np.arange(len(cells) + 1)).astype(np.int64), loads
+    cells = padded.reshape(windows.taps, -1, lanes).transpose(1, 0, 2).reshape(-1, lanes)
+    inside = cells != OUTSIDE
+    continues = inside[:, :-1] & (cells[:, 1:] == cells[:, :-1] + 1)
+    first = np.flatnonzero(inside & ~np.pad(continues, [(0, 0), (1, 0)]))
+    last = np.flatnonzero(inside & ~np.pad(continues, [(0, 0), (0, 1)]))
+    loads = np.stack([cells.ravel()[first] - first % lanes, (2 << last % lanes) - (1 << first % lanes)], 1)
+    return first.searchsorted(lanes * np.arange(len(cells) + 1)).astype(np.int64), loads
 
 
 def _generate_unfolding(module: ir.Module, target: Target, dtype: np.dtype) -> Code:
@@ -106,13 +116,12 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             code.call(product, filters, lefts, outs, outs, 1, packed, depth, 0, block * taps, 0, 0)
 
 
-@cache
+@once
 def _kernels(dtype: np.dtype) -> list[Native]:
     names = ("convolve", "weight_gradient")
     return list(map(Library(names, _generate, dtype).task, names))
 
 
-@lru_cache(maxsize=64)
 def _side_by_side(windows: Windows, images: int, apart: int) -> Windows:
     """The windows of neighbouring images, as if they were those of one."""
     sources = windows.sources[:, None]
@@ -127,7 +136,7 @@ def _convolve(x: np.ndarray, weight: np.ndarray, starts: np.ndarray, windows: Wi
     if out.size:
         tables = memory.empty((pool.size, 3, filters), INT64)
         scratch = memory.empty((pool.size, channels, taps, panel), dtype)
-        arrays = x, *_runs(windows, host_target().lanes(dtype), panel), tables, scratch, weight, starts, out
+        arrays = x, *_derived(_runs, windows, host_target().lanes(dtype), panel), tables, scratch, weight, starts, out
         tasks = 4 * threads.share(out.size * channels * taps, WORK_PER_THREAD) - 3
         sizes = tasks, groups, x[0].size, channels, size, filters, taps, windows.count
         pool.run(_kernels(dtype)[0], [*sizes, *map(id, arrays)], tasks)
@@ -143,7 +152,10 @@ def convolve(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, windows
         return _convolve(x[:, None], weight, starts, windows)
     out, whole = memory.empty((len(x), filters, windows.count), x.dtype), len(x) // together * together
     shared = _convolve(
-        x[:whole].reshape(-1, together, *x.shape[1:]), weight, starts, _side_by_side(windows, together, x[0].size)
+        x[:whole].reshape(-1, together, *x.shape[1:]),
+        weight,
+        starts,
+        _derived(_side_by_side, windows, together, x[0].size),
     )
     out[:whole].reshape(-1, together, *out.shape[1:])[...] = shared.reshape(
         -1, filters, together, windows.count
@@ -162,7 +174,7 @@ def weight_gradient(x: np.ndarray, dy: np.ndarray, windows: Windows) -> np.ndarr
     parts = max(1, min(pieces, _MOST_PARTIALS, _PARTIAL_ELEMENTS // elements))
     partials, tables = memory.zeros((1, parts, elements), dtype), memory.empty((pool.size, 2, shape[0]), INT64)
     scratch = memory.empty((pool.size, 2, _CHANNEL_BLOCK, taps, panel), dtype)
-    arrays = x, *_runs(windows, host_target().lanes(dtype), panel), tables, scratch, dy, partials
+    arrays = x, *_derived(_runs, windows, host_target().lanes(dtype), panel), tables, scratch, dy, partials
     sizes = parts, images, channels, size, shape[0], taps, windows.count
     pool.run(_kernels(dtype)[1], [*sizes, *map(id, arrays)], parts * -(-channels // _CHANNEL_BLOCK))
     return reduce.reduce("sum", partials).reshape(shape)

@@ -5,13 +5,13 @@ The backward pass carries each tag's probability to the row before, in the share
 """
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 from llvmlite import ir
 
 from ..backend import PullBack
 from ..formula import FLOAT64
+from ..once import once
 from ..segments import Segments
 from . import memory, reduce, threads
 from .codegen import elementary
@@ -142,7 +142,7 @@ def _generate_gradients(module: ir.Module, target: Target, dtype: np.dtype) -> N
                 )
 
 
-@cache
+@once
 def _kernel(gradients: bool, dtype: np.dtype) -> Native:
     return Library(("crf",), _generate_gradients if gradients else _generate_loss, dtype).task("crf")
 

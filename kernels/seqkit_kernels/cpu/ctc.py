@@ -4,7 +4,6 @@ A label of U tokens has 2U + 1 states: blanks, with the tokens between them. `ct
 """
 
 import math
-from functools import cache
 
 import numpy as np
 from llvmlite import ir
@@ -12,6 +11,7 @@ from llvmlite import ir
 from ..backend import PullBack
 from ..formula import FLOAT64
 from ..lattice import GUARDS, ctc_lattice
+from ..once import once
 from ..segments import Segments
 from . import memory, threads
 from .codegen import elementary
@@ -114,7 +114,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             add(blanks.get().cast(dtype), out, s.element(frame, None))
 
 
-@cache
+@once
 def _kernels(dtype: np.dtype) -> list[Native]:
     names = ("loss", "gradient")
     return list(map(Library(names, _generate, dtype).task, names))

@@ -1,4 +1,4 @@
-"""Viterbi and edit distance, which are scalar loops, in Numba. Imported on first use."""
+"""Viterbi and edit distance, which are scalar loops, in Numba."""
 
 import numpy as np
 

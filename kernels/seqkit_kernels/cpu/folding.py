@@ -1,10 +1,9 @@
 """Between images and their windows, a pixel at a time."""
 
-from functools import cache
-
 import numpy as np
 from llvmlite import ir
 
+from ..once import once
 from ..windows import Windows
 from . import memory, threads
 from .codegen.code import Code
@@ -37,7 +36,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype, folding: bool)
                     )
 
 
-@cache
+@once
 def _kernel(dtype: np.dtype, folding: bool) -> Native:
     return Library(("folding",), _generate, dtype, folding).task("folding")
 

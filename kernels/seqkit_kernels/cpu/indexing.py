@@ -1,17 +1,28 @@
-"""Loops whose addresses depend on the data, in Numba. Imported on first use, because Numba loads slowly."""
+"""Loops whose addresses depend on the data, in Numba."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
 
+from ..once import compiling
 
-def compiled(function: Callable[..., None]) -> Any:
+
+def compiled(function: Callable[..., None]) -> Callable[..., None]:
     try:
-        return numba.njit(nogil=True, cache=True)(function)
+        kernel = numba.njit(nogil=True, cache=True)(function)
     except RuntimeError:  # Numba found no folder that it can write to
-        return numba.njit(nogil=True)(function)
+        kernel = numba.njit(nogil=True)(function)
+    known = set()
+
+    def call(*arrays: np.ndarray) -> None:
+        if (kinds := tuple([(x.dtype, x.flags.writeable) for x in arrays])) not in known:
+            with compiling:
+                kernel.compile(tuple(map(numba.typeof, arrays)))
+            known.add(kinds)
+        kernel(*arrays)
+
+    return call
 
 
 @compiled

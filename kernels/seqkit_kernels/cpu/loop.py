@@ -69,6 +69,7 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
     The running ones are those at the front. A program that stops sequences keeps that so by rewriting `order`.
     """
     layout = Layout(program)
+    assert program.stop is None or not layout.projections, "rows are projected ahead only where lengths are known"
     with Code(module, target, "loop", 3) as code:
         arguments, task, thread = code.args
         call = Call(code, layout, arguments)

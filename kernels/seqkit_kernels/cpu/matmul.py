@@ -1,11 +1,11 @@
 """Whole-array matrix products: packing, blocking and threads around the tiles."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
+from ..once import once
 from . import memory, threads
 from .codegen.code import Code, Lanes
 from .codegen.jit import Library, Native
@@ -148,7 +148,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             code.call(product, height, *tables, strip, packed_y, block, 0, columns, 0, wanted)
 
 
-@cache
+@once
 def kernels(dtype: np.dtype) -> _Kernels:
     library = Library(_Kernels._fields, _generate, dtype)
     return _Kernels(library.function("rows_product"), *map(library.task, _Kernels._fields[1:]))

@@ -1,11 +1,10 @@
 """Reductions along a row, and down the columns of each segment."""
 
-from functools import cache
-
 import numpy as np
 from llvmlite import ir
 
-from ..formula import COMBINE
+from ..formula import COMBINE, FLOAT64
+from ..once import once
 from . import memory, threads
 from .codegen.code import Code, Lanes
 from .codegen.formulas import RowReduction, emit
@@ -19,7 +18,7 @@ _BLOCK = 512  # columns whose running totals stay in L1 while a segment's rows s
 
 def _total_type(kind: str, dtype: np.dtype) -> np.dtype:
     """A loss or a bias gradient adds millions of terms, which a float32 total would start to drop."""
-    return np.dtype(np.float64) if kind in ("sum", "norm") and dtype.kind == "f" else dtype
+    return FLOAT64 if kind in ("sum", "norm") and dtype.kind == "f" else dtype
 
 
 def _generate_runs(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
@@ -40,7 +39,7 @@ def _generate_runs(module: ir.Module, target: Target, kind: str, dtype: np.dtype
                 total.include(term * term if kind == "norm" else term, lanes)
 
             code.columns(size.get(), count, body)
-            result = (total.result().call("sqrt") if kind == "norm" else total.result()).cast(dtype)
+            result = total.result().call("sqrt") if kind == "norm" else total.result().cast(dtype)
             code.store((size.get() > 0).choose(result, 0), out, run)
 
 
@@ -76,16 +75,19 @@ def _generate_segments(module: ir.Module, target: Target, kind: str, dtype: np.d
             code.columns(columns, count, finish)
 
 
-@cache
+@once
 def _kernel(segmented: bool, kind: str, dtype: np.dtype) -> Native:
     return Library(("reduce",), _generate_segments if segmented else _generate_runs, kind, dtype).task("reduce")
 
 
 def reduce(kind: str, x: np.ndarray) -> np.ndarray:
     outer, n, inner = x.shape
-    if inner != 1 or x.size == 0:
+    dtype = FLOAT64 if kind == "norm" else x.dtype
+    if x.size == 0:
+        return np.zeros((outer, inner), dtype)
+    if inner != 1:
         return pool(kind, x.reshape(outer * n, inner), np.arange(outer + 1, dtype=np.int64) * n)
-    out, tasks = memory.empty((outer, 1), x.dtype), min(outer, threads.share(x.size, _ELEMENTS_PER_THREAD))
+    out, tasks = memory.empty((outer, 1), dtype), min(outer, threads.share(x.size, _ELEMENTS_PER_THREAD))
     threads.pool().run(_kernel(False, kind, x.dtype), [tasks, outer, n, id(x), id(out), id(x)], tasks)
     return out
 

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 from llvmlite import ir
 
 from ..formula import FLOAT64
+from ..once import once
 from ..segments import Segments
 from . import memory, threads
 from .codegen import elementary
@@ -106,7 +106,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype, one_column: bo
                 _many_columns(code, passes, start, stop, width, target.lanes(dtype))
 
 
-@cache
+@once
 def _kernel(dtype: np.dtype, one_column: bool, log: bool) -> Native:
     return Library(("softmax",), _generate, dtype, one_column, log).task("softmax")
 

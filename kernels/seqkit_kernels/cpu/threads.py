@@ -11,11 +11,11 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
 from llvmlite import ir
 
+from ..once import once
 from .codegen.code import Code
 from .codegen.jit import Library, Native
 from .codegen.target import Target
@@ -115,12 +115,12 @@ def _generate(module: ir.Module, target: Target) -> None:
             _atomic(code, "xchg", state, _BUSY, 0)
 
 
-@cache
+@once
 def _library() -> Library:
     return Library(("serve", "close", "run"), _generate)
 
 
-@cache
+@once
 def _runner() -> Native:
     word = ctypes.c_int64
     return _library().function("run", word, word, ctypes.c_char_p, word)

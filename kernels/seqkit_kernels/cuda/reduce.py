@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..formula import FLOAT64
 from ..segments import Segments
 from .device import Device
 from .driver import DeviceArray
@@ -14,7 +15,7 @@ _TERMS_PER_THREAD = 128
 
 def _total_type(kind: str, dtype: np.dtype) -> np.dtype:
     """A loss or a bias gradient adds millions of terms, which a float32 total would start to drop."""
-    return np.dtype(np.float64) if kind in ("sum", "norm") and dtype.kind == "f" else dtype
+    return FLOAT64 if kind in ("sum", "norm") and dtype.kind == "f" else dtype
 
 
 def reduce_source(kind: str, dtype: np.dtype, out: np.dtype, lanes: int) -> Source:
@@ -34,7 +35,7 @@ def softmax_source(dtype: np.dtype, log: bool, lanes: int) -> Source:
 
 def reduce(device: Device, kind: str, x: DeviceArray) -> DeviceArray:
     """Long axes shrink in stages. The chunks, and so the order of a sum, depend on the axis's length alone."""
-    (outer, n, inner), dtype = x.shape, x.dtype
+    (outer, n, inner), dtype = x.shape, FLOAT64 if kind == "norm" else x.dtype
     if x.size == 0:
         return zeros(device, (outer, inner), dtype)
     lanes = WARP if inner == 1 else 1

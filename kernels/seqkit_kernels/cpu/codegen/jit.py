@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import itertools
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from ...cache import cached
+from ...once import compiling, once
 from .target import Target, host_target
 
 Generator = Callable[..., None]
@@ -25,10 +25,12 @@ class Library:
     """The functions that `generate` defines, loaded for as long as this object lives."""
 
     def __init__(self, exports: tuple[str, ...], generate: Generator, *parameters: Any) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(_cached_object(generate, parameters)).add_current_process()
-        for name in exports:
-            builder.export_symbol(name)
-        self._code = builder.link(_engine(), f"seqkit{next(_library_numbers)}")
+        with compiling:
+            image = _cached_object(generate, parameters)
+            builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+            for name in exports:
+                builder.export_symbol(name)
+            self._code = builder.link(_engine(), f"seqkit{next(_library_numbers)}")
 
     def function(self, name: str, *argument_types: Any) -> "Native":
         return Native(self, self._code[name], argument_types)
@@ -71,7 +73,7 @@ def _cached_object(generate: Generator, parameters: tuple[Any, ...]) -> bytes:
     return cached(repr((_sources_digest(), host_target(), generate.__module__, generate.__name__, parameters)), build)
 
 
-@cache
+@once
 def _sources_digest() -> str:
     """Changes with any file that shapes CPU code, so an edit or an upgrade never meets stale code."""
     cpu = Path(__file__).parents[1]
@@ -79,13 +81,13 @@ def _sources_digest() -> str:
     return hashlib.sha256(llvmlite.__version__.encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
-@cache
+@once
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
 
 
-@cache
+@once
 def _engine() -> llvm.LLJIT:
     _initialise()
     # LLVM's older linker maps code and constants separately, and aborts if they land more than 2 GB apart.

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from functools import cache
 from pathlib import Path
 
 from ...cache import cached
+from ...once import once
 
 _HERE = Path(__file__).parent
 _COMMON = ["g++", "-std=c++17", "-march=native", "-fPIC", "-pipe", "-fcf-protection=none", "-fno-strict-aliasing"]
@@ -64,4 +64,4 @@ def _build(*commands: list[str], text: str = "") -> bytes:
         return Path(folder, "out").read_bytes()
 
 
-compiler = cache(Compiler)
+compiler = once(Compiler)
