@@ -107,7 +107,7 @@ def test_the_paths_are_different_schedules(rng, monkeypatch):
 def test_groups_have_about_equal_rows():
     lengths = np.arange(200, 0, -1)
     first, second = np.add.reduceat(lengths, loop.balanced_bounds(lengths, 2)[:-1])
-    assert abs(first - second) <= 300
+    assert abs(first - second) <= 200
 
 
 def test_the_pool_reuses_only_blocks_that_no_view_holds():
