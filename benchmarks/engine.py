@@ -1,6 +1,5 @@
 """seqkit against itself: blocks, tracing, threads, paths, the machine's product rate, start-up and memory."""
 
-import argparse
 import os
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import seqkit as sk
 from compare import HERE, WORKLOADS, workload
 from peers import THREADS
 from seqkit import nn
-from timing import ratios, show, timed
+from timing import ratios, run_parts, show, timed
 
 BATCHED = [name for name in WORKLOADS if name != "single"]
 MODES = ("infer", "train")
@@ -128,8 +127,4 @@ print(megabytes("VmHWM:") - before)"""
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (block, threads, paths, rate, start, memory)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", default=list(parts), type=lambda text: text.split(","), help=", ".join(parts))
-    for name in parser.parse_args().parts:
-        parts[name]()
+    run_parts(__doc__, block, threads, paths, rate, start, memory)

@@ -1,6 +1,5 @@
 """Single ops beside a copy of their input, or beside PyTorch. Results are compared before they are timed."""
 
-import argparse
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch.nn import functional
 import seqkit as sk
 from peers import THREADS
 from seqkit import nn, ops
-from timing import ratios, show, timed
+from timing import ratios, run_parts, show, timed
 
 RNG = np.random.default_rng(0)
 STREAMING = {
@@ -92,10 +91,6 @@ def convolution():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (streaming, ctc, convolution)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", default=list(parts), type=lambda text: text.split(","), help=", ".join(parts))
     torch.set_num_threads(THREADS)
     sk.set_num_threads(THREADS)
-    for name in parser.parse_args().parts:
-        parts[name]()
+    run_parts(__doc__, streaming, ctc, convolution)

@@ -1,5 +1,6 @@
 """Comparing calls within one process: they take turns many times, and the median of their ratios counts."""
 
+import argparse
 import time
 
 import numpy as np
@@ -30,3 +31,12 @@ def timed(function, repeats=1, rest=0.0):
 
 def show(title, results):
     print(f"{title}: " + "  ".join(f"{name} {value:.2f}" for name, value in results.items()), flush=True)
+
+
+def run_parts(description, *functions):
+    """Those that `--parts` names, or else all."""
+    parts = {part.__name__: part for part in functions}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--parts", default=list(parts), type=lambda text: text.split(","), help=", ".join(parts))
+    for name in parser.parse_args().parts:
+        parts[name]()

@@ -103,11 +103,12 @@ def main() -> None:
             if step % 20 == 0:  # reading a value makes the host wait for a GPU
                 bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
+    model.eval()
     data, right = encode(held_out), 0
     with sk.no_grad():
         for batch in sk.data.batches(data[1], max_rows=8192, shuffle=False):
             characters, words, tags = (x[batch].to(args.device) for x in data)
-            right += np.sum(model.crf.decode(model.eval()(characters, words)).numpy()[:, 0] == tags.numpy())
+            right += np.sum(model.crf.decode(model(characters, words)).numpy()[:, 0] == tags.numpy())
     print(f"accuracy: {100 * right / data[1].shape[0]:.2f}%")
 
 

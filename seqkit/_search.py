@@ -111,13 +111,18 @@ def _checked_step(result: Any, count: int, end: int | None) -> tuple[LoDTensor, 
     return log_probs.with_lengths(None), state
 
 
+def _best_first(scores: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """The order by source and then by score. NaN comes first, as in top_k, so that it shows."""
+    return np.lexsort((-scores, ~np.isnan(scores), sources))
+
+
 def _choose(
     log_probs: LoDTensor, totals: np.ndarray, sources: np.ndarray, room: np.ndarray, beam_size: int
 ) -> _Choices:
     """The best `room[source]` continuations of each source's hypotheses. Only each row's top reaches the host."""
     scores, tokens = ops.top_k(log_probs, width := min(beam_size, log_probs.shape[1]))
     totals, sources = (totals[:, None] + scores.numpy()).ravel(), sources.repeat(width)
-    order = np.lexsort((-totals, ~np.isnan(totals), sources))  # NaN first, as in top_k, so that it shows
+    order = _best_first(totals, sources)
     rank = np.arange(len(order)) - sources.searchsorted(sources)
     best = order[(rank < room[sources]) & (totals[order] != -np.inf)]
     return _Choices(
@@ -147,7 +152,7 @@ def _ranked(
 
     scores = take_rows(ops.concat([each.scores for each in history]), paths[:, None], (hypotheses,))
     scores = ops.sequence_pool(scores, "sum") / constant(lengths[:, None] ** length_penalty, scores.dtype, scores)
-    order = np.lexsort((-(values := scores.numpy()[:, 0]), ~np.isnan(values), sources))
+    order = _best_first(scores.numpy()[:, 0], sources)
     by_source = Segments(np.bincount(sources, minlength=count))
     ordered, rows = lod.LoD((hypotheses,)).take(order)
     tokens = constant(np.concatenate([each.tokens for each in history])[paths[rows]], INT64, scores)

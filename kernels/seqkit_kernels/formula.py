@@ -133,3 +133,8 @@ COMBINE = {
     "min": Formula(lambda a, b: minimum(a, b)),
 }
 """How each kind of reduction joins two values."""
+
+
+def total_dtype(kind: str, dtype: np.dtype) -> np.dtype:
+    """A loss or a bias gradient adds millions of terms, which a float32 total would start to drop."""
+    return FLOAT64 if kind in ("sum", "norm") and dtype.kind == "f" else dtype

@@ -88,7 +88,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
         with code.range(0, filters) as f:
             code.store(weight + f * depth * item, lefts, f)
             code.store(bias + f * (panel * item), addends, f)
-        with code.range(images * panels * task // tasks, images * panels * (task + 1) // tasks) as piece:
+        with code.range(*(images * panels).portion(task, tasks)) as piece:
             image, index = piece // panels, piece % panels
             code.call(unfold, x + image * apart * item, channels, size, taps, starts, loads, index, packed)
             with code.range(0, filters) as f:
@@ -106,7 +106,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
         unfolded, packed = (scratch + (thread * 2 + i) * taps * (_CHANNEL_BLOCK * panel * item) for i in range(2))
         with code.range(0, filters) as f:
             code.store(partials + ((part * filters + f) * channels + first) * taps * item, outs, f)
-        with code.range(images * panels * part // parts, images * panels * (part + 1) // parts) as piece:
+        with code.range(*(images * panels).portion(part, parts)) as piece:
             image, index = piece // panels, piece % panels
             source, depth = x + (image * channels + first) * size * item, (count - index * panel).at_most(panel)
             code.call(unfold, source, block, size, taps, starts, loads, index, unfolded)
@@ -137,7 +137,7 @@ def _convolve(x: np.ndarray, weight: np.ndarray, starts: np.ndarray, windows: Wi
         tables = memory.empty((pool.size, 3, filters), INT64)
         scratch = memory.empty((pool.size, channels, taps, panel), dtype)
         arrays = x, *_derived(_runs, windows, host_target().lanes(dtype), panel), tables, scratch, weight, starts, out
-        tasks = 4 * threads.share(out.size * channels * taps, WORK_PER_THREAD) - 3
+        tasks = threads.small_tasks(out.size * channels * taps, WORK_PER_THREAD)
         sizes = tasks, groups, x[0].size, channels, size, filters, taps, windows.count
         pool.run(_kernels(dtype)[0], [*sizes, *map(id, arrays)], tasks)
     return out

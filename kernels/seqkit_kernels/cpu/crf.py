@@ -34,7 +34,7 @@ class _Batch:
         (arguments, task, _), self.code, self.dtype = code.args, code, dtype
         tasks, count, self.tags = code.words(arguments, 3)
         self.emissions, self.transitions, self.labels, self.offsets, self.incoming = code.arrays(arguments, 5, 3)
-        self.share = count * task // tasks, count * (task + 1) // tasks
+        self.share = count.portion(task, tasks)
 
     def read(self, matrix: Val, row: Operand, tag: Val, lanes: Lanes = SCALAR) -> Val:
         dtype = FLOAT64 if matrix is self.incoming else self.dtype

@@ -19,7 +19,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype, folding: bool)
         tasks, rows, size, entries = code.words(arguments, 4)
         images, unfolded, sources, fill = code.arrays(arguments, 4, 4)
         outside = code.load(fill, 0, dtype)
-        with code.range(rows * task // tasks, rows * (task + 1) // tasks) as row:
+        with code.range(*rows.portion(task, tasks)) as row:
             image, windows = images + row * size * dtype.itemsize, unfolded + row * entries * dtype.itemsize
             if folding:
                 code.columns(

@@ -37,9 +37,7 @@ def _generate_sweeps(module: ir.Module, target: Target, layout: Layout, sweeps: 
     with Code(module, target, module.get_unique_name("sweeps"), 3) as code:
         arguments, share, thread = code.args
         shares, chunk = code.load(arguments), Chunk(*code.words(arguments, len(Chunk._fields), 1))
-        Step(code, layout, chunk, thread).sweeps(
-            sweeps, chunk.size * share // shares, chunk.size * (share + 1) // shares
-        )
+        Step(code, layout, chunk, thread).sweeps(sweeps, *chunk.size.portion(share, shares))
     return code
 
 
@@ -73,7 +71,7 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
     with Code(module, target, "loop", 3) as code:
         arguments, task, thread = code.args
         call = Call(code, layout, arguments)
-        begin, end = (code.variable(call.count * (task + i) // call.groups.at_least(1)) for i in range(2))
+        begin, end = map(code.variable, call.count.portion(task, call.groups.at_least(1)))
         with code.when(call.groups.equals(0)):
             begin.set(code.load(call.bounds, task))
             end.set(code.load(call.bounds, task + 1))
@@ -111,8 +109,8 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
         with code.loop(lambda: running.get() > 0):
             count, chunks = running.get(), (running.get() + (CHUNK - 1)) // CHUNK
             with code.range(0, chunks) as index:
-                first = count * index // chunks
-                size, sequences = count * (index + 1) // chunks - first, group + first * 8
+                first, after = count.portion(index, chunks)
+                size, sequences = after - first, group + first * 8
                 with code.when(used.get().equals(listed.get())):
                     list_rows(sequences, size, chunks.equals(1))
                     ahead = Chunk(arguments, listed.get(), sequences, rows, window, thread)

@@ -3,7 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
-from ..formula import COMBINE, FLOAT64
+from ..formula import COMBINE, FLOAT64, total_dtype
 from ..once import once
 from . import memory, threads
 from .codegen.code import Code, Lanes
@@ -16,18 +16,13 @@ _ELEMENTS_PER_THREAD = 1 << 15
 _BLOCK = 512  # columns whose running totals stay in L1 while a segment's rows stream past
 
 
-def _total_type(kind: str, dtype: np.dtype) -> np.dtype:
-    """A loss or a bias gradient adds millions of terms, which a float32 total would start to drop."""
-    return FLOAT64 if kind in ("sum", "norm") and dtype.kind == "f" else dtype
-
-
 def _generate_runs(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
     """Each result reduces a contiguous run: `width` elements, or if that is 0, those between two offsets."""
-    total_type, count = _total_type(kind, dtype), 2 * target.lanes(dtype)
+    total_type, count = total_dtype(kind, dtype), 2 * target.lanes(dtype)
     with Code(module, target, "reduce", 3) as code:
         arguments, task, _ = code.args
         (tasks, runs, width), (x, out, offsets) = code.words(arguments, 3), code.arrays(arguments, 3, 3)
-        with code.range(runs * task // tasks, runs * (task + 1) // tasks) as run:
+        with code.range(*runs.portion(task, tasks)) as run:
             start, size = code.variable(run * width), code.variable(width)
             with code.when(width.equals(0)):
                 start.set(code.load(offsets, run))
@@ -45,12 +40,12 @@ def _generate_runs(module: ir.Module, target: Target, kind: str, dtype: np.dtype
 
 def _generate_segments(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
     """Tasks share out (segment, block of columns) pairs. Each column is combined in row order."""
-    total_type, count = _total_type(kind, dtype), target.lanes(dtype)
+    total_type, count = total_dtype(kind, dtype), target.lanes(dtype)
     with Code(module, target, "reduce", 3) as code:
         arguments, task, _ = code.args
         (tasks, segments, width), (x, out, offsets) = code.words(arguments, 3), code.arrays(arguments, 3, 3)
         blocks, totals = (width + (_BLOCK - 1)) // _BLOCK, code.stack(_BLOCK)
-        with code.range(segments * blocks * task // tasks, segments * blocks * (task + 1) // tasks) as piece:
+        with code.range(*(segments * blocks).portion(task, tasks)) as piece:
             segment, first = piece // blocks, piece % blocks * _BLOCK
             start, stop = code.load(offsets, segment), code.load(offsets, segment + 1)
             columns = (width - first).at_most(_BLOCK)

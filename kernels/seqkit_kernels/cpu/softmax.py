@@ -98,7 +98,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype, one_column: bo
         arguments, task, _ = code.args
         (tasks, segments, width), (x, out, offsets) = code.words(arguments, 3), code.arrays(arguments, 3, 3)
         passes = _Passes(code, x, out, dtype, log)
-        with code.range(segments * task // tasks, segments * (task + 1) // tasks) as segment:
+        with code.range(*segments.portion(task, tasks)) as segment:
             start, stop = code.words(offsets + segment * 8, 2)
             if one_column:
                 _one_column(code, passes, start, stop, target.lanes(dtype))
@@ -115,7 +115,7 @@ def softmax(x: np.ndarray, segments: Segments | int, log: bool) -> np.ndarray:
     out, (rows, width) = memory.empty(x.shape, x.dtype), x.shape
     if out.size:
         offsets = np.arange(0, rows + 1, segments, dtype=np.int64) if isinstance(segments, int) else segments.offsets
-        tasks = 4 * threads.share(x.size, _ELEMENTS_PER_THREAD) - 3
+        tasks = threads.small_tasks(x.size, _ELEMENTS_PER_THREAD)
         arguments = [tasks, len(offsets) - 1, width, id(x), id(out), id(offsets)]
         threads.pool().run(_kernel(x.dtype, width == 1, log), arguments, tasks)
     return out

@@ -193,6 +193,11 @@ def share(work: int, least: int) -> int:
     return max(1, min(_pool.size, work // least))
 
 
+def small_tasks(work: int, least: int) -> int:
+    """A few tasks for each thread of `share`, so that uneven ones even out; but one for a lone thread."""
+    return 4 * share(work, least) - 3
+
+
 def _forget_workers() -> None:
     global _pool
     _pool = Pool(_pool.size)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..formula import FLOAT64
+from ..formula import FLOAT64, total_dtype
 from ..segments import Segments
 from .device import Device
 from .driver import DeviceArray
@@ -13,19 +13,14 @@ KINDS = ("sum", "max", "min", "first", "last", "norm")  # in the order of `Kind`
 _TERMS_PER_THREAD = 128
 
 
-def _total_type(kind: str, dtype: np.dtype) -> np.dtype:
-    """A loss or a bias gradient adds millions of terms, which a float32 total would start to drop."""
-    return FLOAT64 if kind in ("sum", "norm") and dtype.kind == "f" else dtype
-
-
 def reduce_source(kind: str, dtype: np.dtype, out: np.dtype, lanes: int) -> Source:
-    settings = {"In": dtype, "Out": out, "Total": _total_type(kind, dtype), "KIND": KINDS.index(kind), "LANES": lanes}
+    settings = {"In": dtype, "Out": out, "Total": total_dtype(kind, dtype), "KIND": KINDS.index(kind), "LANES": lanes}
     return assemble(["scalar.cuh", "reduce.cu"], settings)  # type: ignore[arg-type]
 
 
 def pool_source(kind: str, dtype: np.dtype) -> Source:
     return assemble(
-        ["scalar.cuh", "pool.cu"], {"T": dtype, "Total": _total_type(kind, dtype), "KIND": KINDS.index(kind)}
+        ["scalar.cuh", "pool.cu"], {"T": dtype, "Total": total_dtype(kind, dtype), "KIND": KINDS.index(kind)}
     )
 
 
@@ -41,7 +36,7 @@ def reduce(device: Device, kind: str, x: DeviceArray) -> DeviceArray:
     lanes = WARP if inner == 1 else 1
     while True:
         chunks = -(-n // (lanes * _TERMS_PER_THREAD))
-        out = device.empty((outer, chunks, inner), dtype if chunks == 1 else _total_type(kind, dtype))
+        out = device.empty((outer, chunks, inner), dtype if chunks == 1 else total_dtype(kind, dtype))
         kernel = device.kernel(reduce_source, kind, x.dtype, out.dtype, lanes)
         kernel.over(out.size * lanes, x, out, out.size, n, inner, lanes * _TERMS_PER_THREAD)
         if chunks == 1:

@@ -131,6 +131,10 @@ class Val:
         vector = self.builder.insert_element(ir.Constant(llvm_type(self.dtype, lanes), None), self.ir, I32(0))
         return self.wrap(vector).shuffle([0] * lanes)
 
+    def portion(self, index: Val, parts: Val) -> tuple[Val, Val]:
+        """The start and stop of part `index`, when this many things are cut into nearly equal parts."""
+        return self * index // parts, self * (index + 1) // parts
+
     def shuffle(self, lanes: list[int]) -> Val:
         return self.wrap(self.builder.shuffle_vector(self.ir, self.ir, ir.VectorType(I32, len(lanes))(lanes)))
 
