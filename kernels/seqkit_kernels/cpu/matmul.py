@@ -35,8 +35,8 @@ class _Kernels(NamedTuple):
 def _part(total: Val, index: Val, parts: Val, grain: int = 1) -> tuple[Val, Val]:
     """Start and size of part `index` when `total` is cut evenly at multiples of `grain`."""
     grains = (total + (grain - 1)) // grain
-    start = grains * index // parts * grain
-    return start, (grains * (index + 1) // parts * grain).at_most(total) - start
+    start, stop = (edge * grain for edge in grains.portion(index, parts))
+    return start, stop.at_most(total) - start
 
 
 def generate_packing(module: ir.Module, target: Target, dtype: np.dtype, panel: int) -> Code:
