@@ -5,6 +5,7 @@ from ._core.mode import fast_math, no_grad
 from ._core.seeding import seed
 from ._core.tensor import LoDTensor
 from ._core.threads import set_num_threads
+from ._files import load, save
 from ._primitives.function import Function
 from ._recurrent.dynamic_rnn import DynamicRNN
 from ._search import beam_search
@@ -16,10 +17,12 @@ __all__ = [
     "beam_search",
     "data",
     "fast_math",
+    "load",
     "nn",
     "no_grad",
     "ops",
     "optim",
+    "save",
     "seed",
     "set_num_threads",
     "testing",

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,23 @@ def order_generator() -> np.random.Generator:
 def next_key() -> int:
     """A key for one call of a random op or of a block that contains some."""
     return int(_streams["keys"].integers(2**63))
+
+
+def states() -> dict[str, Any]:
+    """Where each stream stands, in plain numbers and strings."""
+    return {name: stream.bit_generator.state for name, stream in _streams.items()}
+
+
+def streams_from(saved: dict[str, Any]) -> dict[str, np.random.Generator]:
+    """New streams that go on from `states()`; `resume` puts them to use."""
+    streams = {name: np.random.Generator(np.random.PCG64()) for name in _streams}
+    for name, stream in streams.items():
+        stream.bit_generator.state = saved[name]
+    return streams
+
+
+def resume(streams: dict[str, np.random.Generator]) -> None:
+    _streams.update(streams)
 
 
 @contextmanager

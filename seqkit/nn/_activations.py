@@ -17,6 +17,8 @@ class Activation(Layer):
     `slope` is that of "leaky_relu" below 0, by default 0.01.
     """
 
+    _makes_parameters = False
+
     def __init__(self, name: str, slope: float | None = None) -> None:
         self.name = checked_activation("Activation", name)
         if slope is not None and name != "leaky_relu":
@@ -49,6 +51,8 @@ class PReLU(Layer):
 
 class Softmax(Layer):
     """The softmax along `axis` of each row."""
+
+    _makes_parameters = False
 
     def __init__(self, axis: int = -1) -> None:
         self.axis = whole_number("Softmax", "axis", axis, least=-math.inf)

@@ -71,6 +71,8 @@ class Dropout(Layer):
     With `per_sequence`, all rows of an innermost sequence, and all steps of a block, share one mask.
     """
 
+    _makes_parameters = False
+
     def __init__(self, p: float, per_sequence: bool = False) -> None:
         self.p, self.per_sequence = number("Dropout", "p", p, high=1), per_sequence
 

@@ -78,6 +78,8 @@ class Pool2D(Layer):
     counts as zeros in an average. Among equal maxima the first takes the gradient.
     """
 
+    _makes_parameters = False
+
     def __init__(
         self, kind: str, size: int | Pair | None = None, stride: int | Pair | None = None, padding: int | Pair = 0
     ) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -35,6 +36,9 @@ class Layer:
 
     # Class-level defaults, so that a subclass need not call `super().__init__()`.
     _input_shapes: tuple[Any, ...] | None = None  # set once `build` has run
+    _called = False  # `sk.load` builds a layer before its first call, which still settles its dtype and device
+    _added: tuple[str, ...] = ()  # the parameters from `add_parameter`, which follow that dtype and device
+    _makes_parameters = True  # False where `build` is known only to check shapes
     _dtype: np.dtype | None = None
     _device: str | None = None
     _frozen = False
@@ -59,28 +63,35 @@ class Layer:
             if not isinstance(x, LoDTensor):
                 inputs = _samples.as_inputs(inputs, self._device)
                 break
-        if self._input_shapes is None:
-            self._build_for(inputs)
+        if not self._called:
+            self._prepare_for(inputs)
         result = self.forward(*inputs, **options)
         if self.output_shapes is None:
             self.output_shapes = [y.shape[1:] for y in _samples.tensors_in(result)]
         return result
 
-    def _build_for(self, inputs: Sequence[Any]) -> None:
-        before, shapes = dict(vars(self)), _samples.shapes_of(inputs)
+    def _prepare_for(self, inputs: Sequence[Any]) -> None:
+        with unchanged_on_error([self]):
+            for x in sorted(_samples.tensors_in(inputs), key=lambda x: x.dtype.kind != "f")[:1]:
+                self._device = self._device or x.device
+                self._dtype = x.dtype if self._dtype is None and x.dtype.kind == "f" else self._dtype
+            if self._input_shapes is None:
+                self._build(_samples.shapes_of(inputs))
+            else:
+                added = [vars(self).get(name) for name in self._added]
+                _convert([each for each in added if isinstance(each, Parameter)], self._device, self._dtype)
+        self._called = True
+
+    def _build(self, shapes: tuple[Any, ...]) -> None:
         known = {id(layer) for layer in self._layers().values()}
-        for x in sorted(_samples.tensors_in(inputs), key=lambda x: x.dtype.kind != "f")[:1]:
-            self._device = self._device or x.device
-            self._dtype = x.dtype if self._dtype is None and x.dtype.kind == "f" else self._dtype
-        try:
-            with using(trace=None):
-                self.build(*shapes)
-            self._pass_settings({name: layer for name, layer in self._layers().items() if id(layer) not in known})
-        except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
-            raise
+        with using(trace=None):
+            self.build(*shapes)
+        self._pass_settings({name: layer for name, layer in self._layers().items() if id(layer) not in known})
         self._input_shapes = shapes
+
+    def _has_yet_to_build(self) -> bool:
+        """Whether this layer, apart from its sublayers, may still make parameters."""
+        return self._input_shapes is None and self._makes_parameters and type(self).build is not Layer.build
 
     def _pass_settings(self, made: dict[str, Layer]) -> None:
         """Sublayers made in `build` missed every `to`, `freeze`, `eval` and `load_state_dict` before it."""
@@ -134,20 +145,25 @@ class Layer:
         trained = kind is Parameter and not self._frozen
         parameter = kind(values.astype(self._dtype or FLOAT32), requires_grad=trained, device=self._device)
         self._loaded = {key: array for key, array in self._loaded.items() if key != name}
+        self._added = (*self._added, name)
         setattr(self, name, parameter)
         return parameter
 
     def _members(self) -> list[tuple[str, Layer | Parameter]]:
         """Every parameter and sublayer once, under the first dotted name that leads to it."""
         found: list[tuple[str, Layer | Parameter]] = []
-        _collect(vars(self).items(), "", {id(self)}, found)
+        _collect(_attributes(self), "", {id(self)}, found)
         return found
 
     def _layers(self) -> dict[str, Layer]:
         return {"": self} | {name: member for name, member in self._members() if isinstance(member, Layer)}
 
     def _named_parameters(self) -> dict[str, Parameter]:
-        return {name: member for name, member in self._members() if isinstance(member, Parameter)}
+        named: dict[str, Parameter] = {}
+        for name, member in self._members():
+            if isinstance(member, Parameter) and named.setdefault(name, member) is not member:
+                raise ValueError(f"{type(self).__name__} has two parameters named {name!r}; change a dict's key.")
+        return named
 
     def parameters(self) -> list[Parameter]:
         """Every parameter made so far, frozen or not, here and in sublayers. A shared one appears once."""
@@ -174,8 +190,7 @@ class Layer:
         }
         unknown, missing = [], [name for name in parameters if name not in state]
         for name in (name for name in state if name not in parameters):
-            owner = max((prefix for prefix in layers if not prefix or str(name).startswith(f"{prefix}.")), key=len)
-            if owner in waiting and type(layers[owner]).build is not Layer.build:
+            if layers[owner := owner_of(str(name), layers)]._has_yet_to_build():
                 waiting[owner][name.removeprefix(f"{owner}.")] = np.array(state[name])
             else:
                 unknown.append(name)
@@ -220,11 +235,9 @@ class Layer:
 
     def to(self, device: str | None = None, dtype: Any = None) -> Self:
         """Move or convert the parameters in place, including those made later."""
-        backend = None if device is None else get_backend(device)
         if dtype is not None and (dtype := host.as_dtype(dtype)).kind != "f":
             raise TypeError(f"{type(self).__name__}.to: parameters are float32 or float64, not {dtype}.")
-        for parameter in self._named_parameters().values():
-            parameter._convert(backend or parameter._backend, parameter.dtype if dtype is None else dtype)
+        _convert(self._named_parameters().values(), device, dtype)
         for layer in self._layers().values():
             layer._device, layer._dtype = device or layer._device, layer._dtype if dtype is None else dtype
         return self
@@ -288,20 +301,53 @@ class Layer:
 
 
 _HOLDERS = (Parameter, Layer, list, tuple, dict)
-_BOOKKEEPING = {"_input_shapes", "_loaded", "output_shapes"}
+_BOOKKEEPING = {"_added", "_input_shapes", "_loaded", "output_shapes"}
+
+
+def _attributes(layer: Layer) -> list[tuple[str, Any]]:
+    return [item for item in vars(layer).items() if isinstance(item[1], _HOLDERS) and item[0] not in _BOOKKEEPING]
 
 
 def _collect(items: Iterable[tuple[Any, Any]], prefix: str, seen: set[int], found: list[Any]) -> None:
     for key, value in items:
-        if isinstance(value, _HOLDERS) and id(value) not in seen and key not in _BOOKKEEPING:
+        if isinstance(value, _HOLDERS) and id(value) not in seen:
             seen.add(id(value))
             if isinstance(value, Parameter):
                 found.append((f"{prefix}{key}", value))
             elif isinstance(value, Layer):
                 found.append((f"{prefix}{key}", value))
-                _collect(vars(value).items(), f"{prefix}{key}.", seen, found)
+                _collect(_attributes(value), f"{prefix}{key}.", seen, found)
             else:
                 _collect(value.items() if isinstance(value, dict) else enumerate(value), f"{prefix}{key}.", seen, found)
+
+
+def _convert(parameters: Iterable[Parameter], device: str | None, dtype: np.dtype | None) -> None:
+    backend = None if device is None else get_backend(device)
+    for parameter in parameters:
+        parameter._convert(backend or parameter._backend, parameter.dtype if dtype is None else dtype)
+
+
+def owner_of(name: str, layers: Iterable[str]) -> str:
+    """Of these dotted names of layers, the innermost that leads to `name`."""
+    return max((prefix for prefix in layers if not prefix or name.startswith(f"{prefix}.")), key=len)
+
+
+@contextmanager
+def unchanged_on_error(layers: Iterable[Layer]) -> Iterator[None]:
+    """Undoes a failed `build`: its changes to attributes, and to the lists and dicts in them."""
+    attributes = [vars(layer) for layer in layers]
+    containers = [
+        *attributes,
+        *(value for each in attributes for value in each.values() if type(value) in (list, dict)),
+    ]
+    copies = [container.copy() for container in containers]
+    try:
+        yield
+    except BaseException:
+        for container, copy in zip(containers, copies, strict=True):
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(copy)
+        raise
 
 
 def members_of(who: str, model: Any) -> Layer:

@@ -96,6 +96,8 @@ class LRN(Layer):
     The mean is over `size` channels, from `size // 2` before each one; those beyond either end count as zero.
     """
 
+    _makes_parameters = False
+
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
         self.size, self.alpha = whole_number("LRN", "size", size), number("LRN", "alpha", alpha)
         self.beta, self.k = number("LRN", "beta", beta), number("LRN", "k", k)

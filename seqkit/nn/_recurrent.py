@@ -115,8 +115,8 @@ class Recurrent(Layer):
         `cells`, with the outer levels of `x`.
         """
         x = as_tensor(type(self).__name__, x)
-        if self._input_shapes is None:
-            self._build_for([x])
+        if not self._called:
+            self._prepare_for([x])
         y, finals = self._run(x, state)
         if self.output_shapes is None:
             self.output_shapes = [y.shape[1:]]

@@ -94,6 +94,8 @@ class Attention(Layer):
     its source: `context` then has the query's LoD, and `weights` two levels. An empty source gives zeros.
     """
 
+    _makes_parameters = False
+
     def __init__(self, units: int, kind: str = "additive") -> None:
         self._kind = one_of("Attention", "kind", kind, ("additive", "dot"))
         self.key, self.query = Dense(whole_number("Attention", "units", units), bias=False), Dense(units)

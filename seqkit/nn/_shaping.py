@@ -16,6 +16,8 @@ from ._layer import Layer
 class _Join(Layer):
     """Takes any number of inputs. It has nothing to make, so it checks their shapes at every call."""
 
+    _makes_parameters = False
+
     def _check(self, shapes: tuple[Any, ...]) -> None:
         raise NotImplementedError
 
@@ -59,6 +61,8 @@ class Concat(_Join):
 
 class Flatten(Layer):
     """Each row as one vector: `[rows, C, H, W]` becomes `[rows, C * H * W]`."""
+
+    _makes_parameters = False
 
     def build(self, *shapes: Any) -> None:
         self._only(shapes)

@@ -16,15 +16,20 @@ from ._schedules import Schedule
 
 
 @dataclass
-class _State:
+class State:
+    """What an optimiser remembers of one parameter."""
+
     parameter: Parameter  # held, so that its id() stays its own
     backend: Backend
     moments: list[Array]
     steps: int = 0
 
 
-class _Optimizer:
+class Optimizer:
     _rule: Formula  # (parameter, gradient, *moments, *settings) -> (parameter, *moments)
+    _kind: str  # these three name the rule, its moments and its arguments in checkpoints
+    _moments: tuple[str, ...]
+    _arguments: tuple[str, ...]
 
     def __init__(self, model: Any, lr: float | Schedule) -> None:
         if isinstance(model, list | tuple) and not model:
@@ -34,7 +39,7 @@ class _Optimizer:
             )
         self._steps = 0
         self._model, self.lr = members_of(type(self).__name__, model), lr
-        self._states: dict[int, _State] = {}
+        self._states: dict[int, State] = {}
 
     @property
     def lr(self) -> float:
@@ -58,8 +63,8 @@ class _Optimizer:
                 kernels, dtype = parameter._backend, parameter.dtype
                 state = self._states.get(id(parameter))
                 if state is None:
-                    zeros = [kernels.from_host(np.zeros((), dtype))] * (len(self._rule.results) - 1)
-                    state = self._states[id(parameter)] = _State(parameter, kernels, zeros)
+                    zeros = [kernels.from_host(np.zeros((), dtype))] * len(self._moments)
+                    state = self._states[id(parameter)] = State(parameter, kernels, zeros)
                 elif (state.backend, state.moments[0].dtype) != (kernels, dtype):  # the model has been moved
                     moments = [kernels.from_host(state.backend.to_host(m).astype(dtype)) for m in state.moments]
                     state.backend, state.moments = kernels, moments
@@ -82,10 +87,11 @@ def _sgd(p: Expr, g: Expr, velocity: Expr, lr: Expr, momentum: Expr, decay: Expr
     return p - lr * velocity, velocity
 
 
-class SGD(_Optimizer):
+class SGD(Optimizer):
     """`v = momentum * v + (g + weight_decay * p)`, then `p -= lr * v`."""
 
     _rule = Formula(_sgd)
+    _kind, _moments, _arguments = "SGD", ("velocity",), ("momentum", "weight_decay")
 
     def __init__(
         self, model: Any, lr: float | Schedule = 1e-2, momentum: float = 0.0, weight_decay: float = 0.0
@@ -106,10 +112,11 @@ def _adam(
     return keep * p - size * m / (f.sqrt(v) * unbias + eps), m, v
 
 
-class Adam(_Optimizer):
+class Adam(Optimizer):
     """Adam with bias correction. `weight_decay * p` is added to the gradient."""
 
     _rule = Formula(_adam)
+    _kind, _moments, _arguments = "Adam", ("m", "v"), ("betas", "eps", "weight_decay")
 
     def __init__(
         self,
@@ -123,7 +130,7 @@ class Adam(_Optimizer):
         who = type(self).__name__
         if len(betas) != 2 or any(number(who, "a beta", beta) >= 1 for beta in betas):
             raise ValueError(f"{who}: betas must be two numbers from 0 to below 1, not {betas}.")
-        self.betas, self.eps = betas, number(who, "eps", eps)
+        self.betas, self.eps = (float(betas[0]), float(betas[1])), number(who, "eps", eps)
         self.weight_decay = number(who, "weight_decay", weight_decay)
 
     def _decay(self, lr: float) -> tuple[float, float]:
@@ -144,6 +151,8 @@ class Adam(_Optimizer):
 
 class AdamW(Adam):
     """Adam that shrinks each parameter by `lr * weight_decay` of itself, apart from its gradient."""
+
+    _kind = "AdamW"
 
     def __init__(
         self,

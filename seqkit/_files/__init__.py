@@ -1,0 +1,38 @@
+"""`sk.save` and `sk.load`. docs/saving.md defines the format."""
+
+from typing import Any
+
+from . import checkpoint, container, tensors
+from .atomic import PathLike, checked_path
+
+
+def save(path: PathLike, model: Any, optimizer: Any = None) -> None:
+    """Write a safetensors file. Whatever happens meanwhile, `path` holds either all of it or what it held before.
+
+    For a `model` (a layer, a parameter or a list of them) it holds the parameters, the running statistics, the random
+    state and the state of `optimizer`. `model` may instead be data: a LoDTensor, or a dict of them.
+    """
+    path = checked_path("save", path)
+    if not tensors.is_data(model):
+        container.write(path, checkpoint.capture("save", model, optimizer))
+    elif optimizer is None:
+        container.write(path, tensors.capture(model))
+    else:
+        raise TypeError("save: an optimiser is saved with its model, not with LoDTensors.")
+
+
+def load(path: PathLike, model: Any = None, optimizer: Any = None, strict: bool = True) -> Any:
+    """Restore `model`, `optimizer` and the random state from a checkpoint, all or nothing.
+
+    The model need not have been called yet. Without `strict`, what only the file or only the model has is skipped.
+    With no `model`, returns the LoDTensor or the dict of them that was saved, on the CPU.
+    """
+    path = checked_path("load", path)
+    who, contents = f"load({str(path)!r})", container.read(path)
+    if contents.kind == checkpoint.KIND:
+        if model is None:
+            raise ValueError(f"{who}: this is a checkpoint; pass the model to load it into, as in load(path, model).")
+        return checkpoint.restore(who, contents, model, optimizer, strict)
+    if model is not None or optimizer is not None:
+        raise ValueError(f"{who}: this file holds LoDTensors, not a model; read them with x = load(path).")
+    return tensors.restore(who, contents)

@@ -1,0 +1,36 @@
+"""Replacing a file so that neither a kill nor a full disk leaves half of one."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+PathLike = str | os.PathLike[str]
+
+
+def checked_path(who: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{who}: the path must be a string or a Path, not {type(path).__name__}; check the order.")
+    return Path(path)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """A link keeps pointing at the file, and the file keeps its permissions."""
+    target = path.resolve()
+    partial = target.parent / f".seqkit-{uuid.uuid4().hex}.partial"
+    try:
+        if target.exists() and not target.is_file():
+            raise ValueError(f"cannot save to {str(path)!r}, which is a folder or a device; name a file.")
+        with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could keep the new name without the new bytes
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        if partial.exists():
+            partial.unlink()

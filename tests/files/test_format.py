@@ -1,0 +1,201 @@
+"""The files themselves: old ones open, bad ones are refused, and a failed save costs nothing."""
+
+import json
+import pickle
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import seqkit as sk
+from seqkit import nn, ops, optim
+from support import assert_same_bits
+
+VERSION_1 = Path(__file__).parent / "version-1"
+"""Never write these again: they stand for the files that users have."""
+
+
+def version_1_model():
+    recurrent = nn.LSTM(2, bidirectional=True, peepholes=True), nn.GRU(2), nn.GRU(2, reset_after=False), nn.RNN(2)
+    return nn.Sequential(nn.Embedding(4, 2), *recurrent, nn.LayerNorm(), nn.BatchNorm(), nn.Dropout(0.25), nn.Dense(4))
+
+
+def version_1_step(model, optimizer, ids):
+    optimizer.zero_grad()
+    (loss := ops.mean(ops.cross_entropy(model(ids), ids))).backward()
+    optimizer.step()
+    return loss.item()
+
+
+def test_a_version_1_checkpoint_goes_on_as_it_did_when_it_was_written():
+    data = sk.load(VERSION_1 / "tensors.safetensors")
+    assert data["ids"].lod() == [[0, 2, 3], [0, 3, 3, 7]] and data["ids"].numpy().tolist() == [0, 1, 2, 3, 3, 1, 0]
+    sk.load(VERSION_1 / "checkpoint.safetensors", model := version_1_model(), optimizer := optim.Adam(model))
+    assert optimizer.lr == 0.05
+    losses = [version_1_step(model, optimizer, data["ids"]) for _ in range(3)]
+    np.testing.assert_allclose(losses, data["next_losses"].numpy(), rtol=1e-4)  # another processor rounds differently
+
+
+def test_a_version_1_pickle_opens():
+    x, parameter = pickle.loads((VERSION_1 / "tensors.pickle").read_bytes())
+    assert x.numpy().tolist() == [1, 2, 3] and x.recursive_sequence_lengths() == [[2], [1, 2]] and x.requires_grad
+    assert type(parameter) is nn.Parameter and parameter.numpy().tolist() == [4, 5]
+
+
+@pytest.fixture
+def model():
+    return nn.Dense(2).setup([3])
+
+
+@pytest.fixture
+def file(tmp_path, model):
+    optimizer = optim.Adam(model)
+    ops.sum(model(np.ones((1, 3), "float32"))).backward()
+    optimizer.step()
+    sk.save(tmp_path / "model.safetensors", model, optimizer)
+    return tmp_path / "model.safetensors"
+
+
+def test_other_programs_find_the_parameters_under_their_names(file, model):
+    assert_same_bits(load_file(file)["weight"], model.weight)
+
+
+def refused(file, words):
+    model = nn.Dense(2).setup([3])
+    before = model.state_dict()
+    with pytest.raises(ValueError, match=words) as error:
+        sk.load(file, model, optim.Adam(model))
+    assert file.name in str(error.value)
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+def test_a_file_cut_anywhere_is_called_truncated(file):
+    whole = file.read_bytes()
+    for size in [*range(12), *range(12, len(whole), 37), len(whole) - 1]:
+        file.write_bytes(whole[:size])
+        refused(file, "truncated")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [pickle.dumps({"weight": [1.0]}), b"PK\x03\x04" + bytes(60), b"id,text\n1,a\n"],
+    ids=["pickle", "zip", "text"],
+)
+def test_a_file_of_another_format(content, file):
+    file.write_bytes(content)
+    refused(file, "not a safetensors file")
+
+
+def test_another_programs_safetensors(file, model):
+    save_file(model.state_dict(), file, {"format": "pt"})
+    refused(file, "not written by seqkit")
+
+
+def rewrite(file, change):
+    with safe_open(file, "numpy") as stored:
+        metadata, arrays = stored.metadata(), stored.get_tensors()
+    change(metadata, header := json.loads(metadata["header"]), arrays)
+    save_file(arrays, file, metadata | {"header": json.dumps(header)})
+
+
+def test_a_newer_version(file):
+    rewrite(file, lambda metadata, header, arrays: metadata.update(format_version="2"))
+    refused(file, "format version 2.*newer seqkit")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda metadata, header, arrays: metadata.update(format_version="one"),
+        lambda metadata, header, arrays: header.pop("random"),
+        lambda metadata, header, arrays: header["random"]["keys"]["state"].update(state=-1),
+        lambda metadata, header, arrays: header.update(layers={"": [["wide"]]}),
+        lambda metadata, header, arrays: header["optimizer"]["arguments"].update(eps=-1),
+        lambda metadata, header, arrays: header["optimizer"].update(kind="clip_grad_norm"),
+        lambda metadata, header, arrays: arrays.pop("__optimizer__.v.bias"),
+        lambda metadata, header, arrays: arrays.update({"__optimizer__.v.bias": np.ones(1, "float32")}),
+    ],
+)
+def test_a_damaged_header(change, file):
+    rewrite(file, change)
+    refused(file, "damaged")
+
+
+def test_paths_that_lead_nowhere(file, model):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        sk.load(file.parent / "absent", model)
+    with pytest.raises(FileNotFoundError, match="absent/model'"):
+        sk.save(file.parent / "absent" / "model", model)
+    with pytest.raises(ValueError, match="folder"):
+        sk.save(file.parent, model)
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["no room", "killed"])
+def test_a_save_that_stops_half_way_leaves_the_previous_file(killed, file):
+    script = f"""
+import resource, signal, seqkit as sk
+model = sk.nn.Dense(100).setup([100])
+signal.signal(signal.SIGXFSZ, signal.{"SIG_DFL" if killed else "SIG_IGN"})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+sk.save({str(file)!r}, model)
+"""
+    before = file.read_bytes()
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert file.read_bytes() == before
+    others = [each.stat().st_size for each in file.parent.iterdir() if each != file]
+    if killed:
+        assert done.returncode == -signal.SIGXFSZ and others == [20_000]
+    else:
+        assert f"File too large: '{file}'" in done.stderr and not others
+
+
+def test_a_save_keeps_links_and_permissions(file):
+    (link := file.parent / "latest").symlink_to(file.name)
+    file.chmod(0o600)
+    sk.save(link, sk.LoDTensor([7]))
+    assert link.is_symlink() and sk.load(file).item() == 7 and stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+TENSORS = {
+    "nested": lambda: sk.LoDTensor(np.arange(12.0).reshape(6, 2), [[2, 0, 1], [2, 0, 4]]),
+    "empty batch": lambda: sk.LoDTensor(np.empty((0, 3), "float32"), [[]]),
+    "empty sequences": lambda: sk.LoDTensor(np.empty((0, 3), "int32"), [0, 0]),
+    "plain": lambda: sk.LoDTensor(np.array([[True, False]])),
+    "0-d": lambda: sk.LoDTensor(np.uint8(200)),
+    "strided": lambda: sk.LoDTensor(np.arange(12).reshape(3, 4).T, [4]),
+}
+
+
+@pytest.mark.parametrize("name", TENSORS)
+def test_tensors_are_saved_and_pickled(name, file, device):
+    x = TENSORS[name]().to(device)
+    sk.save(file, x)
+    alone = sk.load(file)
+    sk.save(file, {"b": x, "b.rows": x, "a": x})
+    several = sk.load(file)
+    assert list(several) == ["b", "b.rows", "a"]
+    for y in (alone, *several.values(), pickle.loads(pickle.dumps(x))):
+        assert_same_bits(y.numpy(), x.numpy())
+        assert y.lod() == x.lod()
+
+
+def test_lengths_from_a_file_are_checked(file):
+    sk.save(file, sk.LoDTensor([1, 2, 3], [1, 2]))
+    rewrite(file, lambda metadata, header, arrays: arrays.update({"x.lengths.0": np.array([1, 200])}))
+    with pytest.raises(ValueError, match=r"damaged.*add up to 201"):
+        sk.load(file)
+
+
+def test_data_and_models_are_not_mixed(file, model):
+    with pytest.raises(TypeError, match="strings to LoDTensors"):
+        sk.save(file, {"x": sk.LoDTensor([1]), "model": model})
+    sk.save(file, sk.LoDTensor([1]))
+    with pytest.raises(ValueError, match="holds LoDTensors"):
+        sk.load(file, model)
