@@ -1,6 +1,6 @@
 """Sequence models on LoD tensors: batches of variable-length sequences with no padding."""
 
-from . import data, nn, ops, optim, testing
+from . import data, interop, nn, ops, optim, testing
 from ._core.mode import fast_math, no_grad
 from ._core.seeding import seed
 from ._core.tensor import LoDTensor
@@ -17,6 +17,7 @@ __all__ = [
     "beam_search",
     "data",
     "fast_math",
+    "interop",
     "load",
     "nn",
     "no_grad",

@@ -7,6 +7,8 @@ import numpy as np
 from . import lod
 from .mode import FLOAT32, FLOAT64, mode
 
+_DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, and 13 managed memory
+
 
 def as_dtype(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
@@ -30,6 +32,22 @@ def as_array(data: Any) -> np.ndarray:
     if array is not data and array.dtype == FLOAT64 and _is_python_numbers(data):
         return array.astype(mode.float)
     return array.astype(as_dtype(array.dtype), copy=False)
+
+
+def dlpack_device(array: Any) -> str:
+    if not hasattr(array, "__dlpack_device__"):
+        raise TypeError(f"LoDTensor.from_dlpack: a {type(array).__name__} has no DLPack; use LoDTensor(data, lengths).")
+    if (kind := array.__dlpack_device__()[0]) not in _DLPACK_DEVICES:
+        raise ValueError(f"LoDTensor.from_dlpack: DLPack's device {kind!r} is not the CPU or CUDA; move the array.")
+    return _DLPACK_DEVICES[kind]
+
+
+def abridged(array: np.ndarray) -> str:
+    """A few lines at most: a large array shows its corners, with each row as one vector."""
+    if array.ndim > 2 and array.size > 24:
+        array = array.reshape(len(array), -1)
+    most, edge = (24, 2) if array.ndim > 1 else (10, 3)
+    return np.array2string(array, threshold=most, edgeitems=edge, precision=4, separator=", ")
 
 
 def exactly(who: str, name: str, value: Any, dtype: np.dtype) -> None:

@@ -18,6 +18,7 @@ class _Mode(threading.local):
     path: str | None = None  # overrides the path of every block and layer, for parity checks
     device: Any = None  # in a parity check, the back end to which every op moves its operands
     learning = True  # whether running statistics follow the data; not in a check
+    draw_key: Any = None  # under PyTorch, a function that takes the keys of random draws from its generator
     fast = False  # whether products may give up the invariance promise
     float: np.dtype = FLOAT32  # float64 in a gradient check, where it also replaces every float32 operand
 

@@ -1,5 +1,6 @@
 """A trainable tensor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,20 @@ from seqkit_kernels.backend import Array, Backend, Packed
 from . import host
 from .tensor import LoDTensor
 
+Lender = Callable[["Parameter", LoDTensor], None]
+"""Writes a parameter's new values into the memory that it has borrowed."""
+
 
 class Parameter(LoDTensor):
     """A floating-point tensor that owns its storage and requires a gradient.
 
     Its values change only through `assign` and optimisers, which replace the storage and never write into it.
     An array from `numpy()` is therefore a snapshot, and the packed copies that products read can be cached.
+    The exception is a layer given to `sk.interop.to_torch`, whose parameters live in PyTorch's memory from then on.
     """
 
-    __slots__ = ("_packings", "_version")
+    __slots__ = ("_lender", "_packings", "_version")
+    _lender: Lender | None
     _packings: dict[bool, Packed]
     _version: int
 
@@ -27,7 +33,7 @@ class Parameter(LoDTensor):
             raise TypeError(f"Parameter: the values must be float32 or float64, not {array.dtype}.")
         array.flags.writeable = False
         super().__init__(array, requires_grad=requires_grad, device=device)
-        self._packings, self._version = {}, 0
+        self._lender, self._packings, self._version = None, {}, 0
 
     def numpy(self) -> np.ndarray:
         """The current values, read-only."""
@@ -40,20 +46,31 @@ class Parameter(LoDTensor):
         self._replace(self._matching("Parameter.assign", values)._data)
 
     def _replace(self, data: Array) -> None:
+        if self._lender is None:
+            self._hold(data)
+        else:
+            self._lender(self, self._wrap(self._backend, data))
+        self._version += 1
+
+    def _hold(self, data: Array) -> None:
         if isinstance(data, np.ndarray):  # also through detach() and reshape(), which share it
             data.flags.writeable = False
         self._data, self._dtype, self._packings = data, data.dtype, {}
-        self._version += 1
+
+    def _borrow(self, storage: LoDTensor, lender: Lender) -> None:
+        """Live in memory that another library changes in place, and itself guards until a backward pass."""
+        self._backend, self._lender = storage._backend, lender
+        self._hold(storage._data)
 
     def _convert(self, backend: Backend, dtype: np.dtype) -> None:
         if (backend, dtype) != (self._backend, self._dtype):
-            gradient = self.grad
+            gradient, self._lender = self.grad, None
             self._replace(backend.from_host(self.numpy().astype(dtype)))
             self._backend = backend
             self.grad = gradient
 
     def _packed(self, transposed: bool) -> Packed:
-        packings = self._packings
+        packings = self._packings if self._lender is None else {}
         if transposed not in packings:
             packings[transposed] = super()._packed(transposed)
         return packings[transposed]
@@ -69,4 +86,5 @@ class Statistic(Parameter):
 
 
 def _restore(kind: type[Parameter], data: np.ndarray, requires_grad: bool, device: str) -> Parameter:
+    """Users' pickles name this function, so it keeps its module, name and arguments."""
     return kind(data, requires_grad=requires_grad, device=device)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .arguments import whole_number
+from .mode import mode
 
 _streams: dict[str, np.random.Generator] = {}
 
@@ -31,7 +32,7 @@ def order_generator() -> np.random.Generator:
 
 def next_key() -> int:
     """A key for one call of a random op or of a block that contains some."""
-    return int(_streams["keys"].integers(2**63))
+    return mode.draw_key() if mode.draw_key else int(_streams["keys"].integers(2**63))
 
 
 def states() -> dict[str, Any]:

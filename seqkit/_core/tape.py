@@ -74,16 +74,30 @@ def _add(a: LoDTensor, b: LoDTensor) -> LoDTensor:
 
 def backward(root: Edge, cotangent: LoDTensor) -> None:
     """No `.grad` changes unless the whole pass succeeds."""
-    owners, totals = set(), {}
-    for leaf, gradient in gradients([(root, cotangent)]).items():
-        total, kernels = gradient if leaf.grad is None else _add(leaf.grad, gradient), gradient._backend
-        owner = id(total._data if getattr(total._data, "base", None) is None else total._data.base)
-        if owner in owners:  # as after `a + b`; a user who edits one gradient's array must not change the other
-            total = total._wrap(kernels, kernels.broadcast(total._data, total._shape))
-        owners.add(owner)
-        totals[leaf] = total
-    for leaf, total in totals.items():
+    found = gradients([(root, cotangent)])
+    totals = unshared(
+        [gradient if leaf.grad is None else _add(leaf.grad, gradient) for leaf, gradient in found.items()]
+    )
+    for leaf, total in zip(found, totals, strict=True):
         leaf.grad = as_gradient(total, leaf.lods[0])
+
+
+def unshared(tensors: Sequence[LoDTensor], others: Sequence[LoDTensor] = ()) -> list[LoDTensor]:
+    """With a copy for each that shares its memory with an earlier one or with `others`.
+
+    The gradients of `a + b` do, and a user who edits one's array must not change the other.
+    """
+    owners, result = set(map(_owner, others)), []
+    for x in tensors:
+        result.append(x._wrap(x._backend, x._backend.broadcast(x._data, x._shape)) if _owner(x) in owners else x)
+        owners.add(_owner(x))
+    return result
+
+
+def _owner(x: LoDTensor) -> int:
+    """Views collapse their `base` to the array that holds the memory, even if that has it from another library."""
+    data: Any = getattr(x._data, "memory", x._data)
+    return id(data.base if isinstance(data.base, type(data)) else data)
 
 
 def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:

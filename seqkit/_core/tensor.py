@@ -108,6 +108,15 @@ class LoDTensor:
         rows = host.unpad(host.as_array(array), lengths)
         return LoDTensor(rows, lengths if len(lengths) else [[]], requires_grad=requires_grad, device=device)
 
+    @staticmethod
+    def from_dlpack(array: Any, lengths: Any = None, *, requires_grad: bool = False) -> LoDTensor:
+        """From any library's array `[rows, ...]`, on the CPU or a GPU. It stays there, uncopied if it is contiguous."""
+        backend = get_backend(host.dlpack_device(array))
+        host.as_dtype((data := backend.from_dlpack(array)).dtype)
+        x = LoDTensor._wrap(backend, data, lod.from_lengths(lengths, data.shape))
+        x.requires_grad = requires_grad
+        return x
+
     @property
     def shape(self) -> Shape:
         """Rows first. In a block, where the number of rows differs from step to step, that entry is -1."""
@@ -266,20 +275,29 @@ class LoDTensor:
         return format(self.item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False and self.device != "cpu":
+            raise ValueError(f"a tensor on {self.device!r} cannot become a NumPy array without a copy.")
         return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._backend.to_dlpack(self._data).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._backend.to_dlpack(self._data).__dlpack_device__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.numpy(), self.recursive_sequence_lengths(), self._leaf() is not None, self.device)
 
     def __repr__(self) -> str:
-        levels = ", ".join(np.array2string(level.lengths, threshold=8, separator=", ") for level in self._levels())
-        values = np.array2string(self.numpy(), threshold=24, edgeitems=2, precision=4, separator=", ")
+        levels = ", ".join(host.abridged(level.lengths) for level in self._levels())
         lengths = f", lengths=[{levels}]" if levels else ""
         device = "" if self.device == "cpu" else f", device={self.device!r}"
+        values = host.abridged(self.numpy())
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}{device}{lengths},\n{values})"
 
 
 def _restore(data: np.ndarray, lengths: list[list[int]], requires_grad: bool, device: str) -> LoDTensor:
+    """Users' pickles name this function, so it keeps its module, name and arguments."""
     return LoDTensor(data, lengths, requires_grad=requires_grad, device=device)
 
 

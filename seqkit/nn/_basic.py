@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from .. import ops
 from .._core.arguments import number, whole_number
 from .._core.parameter import Parameter
+from .._core.seeding import weight_generator
 from .._core.tensor import LoDTensor
 from .._primitives import random
-from .._primitives.dense import floating
+from .._primitives.dense import as_tensor, floating, row_shaped
 from .._primitives.products import affine
 from ..ops._pointwise import activate, checked_activation
 from ._init import uniform
@@ -42,7 +45,7 @@ class Dense(Layer):
     def forward(self, *xs: LoDTensor) -> LoDTensor:
         if len(xs) != len(self._names):
             raise ValueError(f"Dense was set up for {len(self._names)} inputs, but is given {len(xs)}.")
-        self._expect(*xs)
+        self._expect(*xs, last_axis=True)
         total: Any = self.bias
         for x, name in zip(xs, self._names, strict=True):
             total = affine(x, getattr(self, name), total)
@@ -50,19 +53,35 @@ class Dense(Layer):
 
 
 class Embedding(Layer):
-    """`[T, width]`: the rows of `weight [count, width]` that integer ids, `[T]` or `[T, 1]`, name."""
+    """`[T, width]`: the rows of `weight [count, width]` that integer ids, `[T]` or `[T, 1]`, name.
+
+    The row `padding_idx`, if one is given, starts as zeros and gets no gradient.
+    """
 
     weight: Parameter
 
-    def __init__(self, count: int, width: int) -> None:
+    def __init__(self, count: int, width: int, *, padding_idx: int | None = None) -> None:
         self.count, self.width = whole_number("Embedding", "count", count), whole_number("Embedding", "width", width)
+        if padding_idx is not None and whole_number("Embedding", "padding_idx", padding_idx, least=0) >= count:
+            raise ValueError(f"Embedding: padding_idx must be below the count, {count}, not {padding_idx}.")
+        self.padding_idx = padding_idx
 
     def build(self, *shapes: Any) -> None:
         self._only(shapes)
-        self.add_parameter("weight", (self.count, self.width), "normal")
+        self.add_parameter("weight", (self.count, self.width), self._initial)
+
+    def _initial(self, shape: tuple[int, ...]) -> np.ndarray:
+        values = weight_generator().standard_normal(shape)
+        if self.padding_idx is not None:
+            values[self.padding_idx] = 0
+        return values
 
     def forward(self, ids: LoDTensor) -> LoDTensor:
-        return ops.embedding(ids, self.weight)
+        rows = ops.embedding(ids, self.weight)
+        if self.padding_idx is None:
+            return rows
+        column: Any = row_shaped(as_tensor("Embedding", ids, [rows]).astype("int64"), (*rows.shape[1:-1], 1))
+        return ops.where(column == self.padding_idx, rows.detach(), rows)
 
 
 class Dropout(Layer):

@@ -18,16 +18,17 @@ from ._layer import Layer
 class _Cell(Layer):
     weight_x: Parameter
     weight_h: Parameter
-    bias: Parameter
+    bias: Parameter | None = None
 
-    def __init__(self, hidden_size: int) -> None:
-        self.hidden_size = whole_number(type(self).__name__, "hidden_size", hidden_size)
+    def __init__(self, hidden_size: int, bias: bool) -> None:
+        self.hidden_size, self._has_bias = whole_number(type(self).__name__, "hidden_size", hidden_size), bias
 
     def _add_parameters(self, shapes: tuple[Any, ...], gates: int, **more: tuple[int, ...]) -> None:
         size, width = self.hidden_size, self._width(shapes[0] if shapes else None)
         usual = {"weight_x": (width, gates * size), "weight_h": (size, gates * size), "bias": (gates * size,)}
         for name, shape in (usual | more).items():
-            self.add_parameter(name, shape, uniform(1 / math.sqrt(size)))
+            if self._has_bias or not name.startswith("bias"):
+                self.add_parameter(name, shape, uniform(1 / math.sqrt(size)))
 
     def _project(self, x: LoDTensor) -> LoDTensor:
         self._expect(x)
@@ -46,8 +47,8 @@ class _Cell(Layer):
 class RNNCell(_Cell):
     """`h' = activation(x @ weight_x + h @ weight_h + bias)`, for `x [rows, D]` and `h [rows, H]` (None for zeros)."""
 
-    def __init__(self, hidden_size: int, *, activation: str = "tanh") -> None:
-        super().__init__(hidden_size)
+    def __init__(self, hidden_size: int, *, bias: bool = True, activation: str = "tanh") -> None:
+        super().__init__(hidden_size, bias)
         self.activation = checked_activation("RNNCell", activation)
 
     def build(self, *shapes: Any) -> None:
@@ -74,12 +75,13 @@ class LSTMCell(_Cell):
         self,
         hidden_size: int,
         *,
+        bias: bool = True,
         peepholes: bool = False,
         gate_activation: str = "sigmoid",
         candidate_activation: str = "tanh",
         cell_activation: str = "tanh",
     ) -> None:
-        super().__init__(hidden_size)
+        super().__init__(hidden_size, bias)
         self.state_size, self._peepholes = (self.hidden_size,) * 2, peepholes
         self.gate_activation = checked_activation("LSTMCell", gate_activation)
         self.candidate_activation = checked_activation("LSTMCell", candidate_activation)
@@ -112,18 +114,19 @@ class GRUCell(_Cell):
     `weight_n` is `[H, H]` and there is no `bias_n`.
     """
 
-    bias_n: Parameter
+    bias_n: Parameter | None = None
     weight_n: Parameter
 
     def __init__(
         self,
         hidden_size: int,
         *,
+        bias: bool = True,
         reset_after: bool = True,
         gate_activation: str = "sigmoid",
         candidate_activation: str = "tanh",
     ) -> None:
-        super().__init__(hidden_size)
+        super().__init__(hidden_size, bias)
         self._reset_after = reset_after
         self.gate_activation = checked_activation("GRUCell", gate_activation)
         self.candidate_activation = checked_activation("GRUCell", candidate_activation)
@@ -141,5 +144,8 @@ class GRUCell(_Cell):
         x_r, x_z, x_n = ops.split(projected, 3)
         h_r, h_z, *h_n = ops.split(affine(h, self.weight_h), 3 if self._reset_after else 2)
         r, z = activate(self.gate_activation, x_r + h_r), activate(self.gate_activation, x_z + h_z)
-        n = x_n + r * (h_n[0] + self.bias_n) if self._reset_after else affine(r * h, self.weight_n, x_n)
+        if self._reset_after:
+            n = x_n + r * (h_n[0] if self.bias_n is None else h_n[0] + self.bias_n)
+        else:
+            n = affine(r * h, self.weight_n, x_n)
         return blend(z, h, activate(self.candidate_activation, n))

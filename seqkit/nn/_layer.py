@@ -79,7 +79,7 @@ class Layer:
                 self._build(_samples.shapes_of(inputs))
             else:
                 added = [vars(self).get(name) for name in self._added]
-                _convert([each for each in added if isinstance(each, Parameter)], self._device, self._dtype)
+                _convert([p for p in added if isinstance(p, Parameter) and not p._lender], self._device, self._dtype)
         self._called = True
 
     def _build(self, shapes: tuple[Any, ...]) -> None:
@@ -251,11 +251,12 @@ class Layer:
         print(table := tabulate(rows))
         return table
 
-    def _expect(self, *inputs: LoDTensor) -> None:
-        """For a layer whose parameters fit only the shapes that it was set up for."""
+    def _expect(self, *inputs: LoDTensor, last_axis: bool = False) -> None:
+        """For a layer whose parameters fit only the shapes that it was set up for, or only their last sizes."""
         shapes = tuple([getattr(x, "shape", (0, "not a tensor"))[1:] for x in inputs])
         assert self._input_shapes is not None
-        if shapes != self._input_shapes[: len(shapes)]:
+        known = self._input_shapes[: len(shapes)]
+        if shapes != known and not (last_axis and [s[-1:] for s in shapes] == [s[-1:] for s in known]):
             raise ValueError(
                 f"{type(self).__name__} was set up for rows of shape {list(self._input_shapes)}, "
                 f"but is given {list(shapes)}. Use a separate layer for inputs of another size."

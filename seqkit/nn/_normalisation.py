@@ -15,22 +15,29 @@ from ._layer import Layer
 
 
 class LayerNorm(Layer):
-    """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last axis. Both parameters are `[D]`."""
+    """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last axis of `x [rows, ..., D]`.
 
-    weight: Parameter
-    bias: Parameter
+    Both parameters are `[D]`, and each can be left out.
+    """
 
-    def __init__(self, epsilon: float = 1e-5) -> None:
-        self.epsilon = number("LayerNorm", "epsilon", epsilon)
+    weight: Parameter | None = None
+    bias: Parameter | None = None
+
+    def __init__(self, epsilon: float = 1e-5, *, weight: bool = True, bias: bool = True) -> None:
+        self.epsilon, self._has_weight, self._has_bias = number("LayerNorm", "epsilon", epsilon), weight, bias
 
     def build(self, *shapes: Any) -> None:
         width = self._width(self._only(shapes))
-        self.add_parameter("weight", width, "ones")
-        self.add_parameter("bias", width, "zeros")
+        if self._has_weight:
+            self.add_parameter("weight", width, "ones")
+        if self._has_bias:
+            self.add_parameter("bias", width, "zeros")
 
     def forward(self, x: LoDTensor) -> LoDTensor:
-        self._expect(x)
-        return standardise(x, self.epsilon) * self.weight + self.bias
+        self._expect(x, last_axis=True)
+        y = standardise(x, self.epsilon)
+        y = y if self.weight is None else y * self.weight
+        return y if self.bias is None else y + self.bias
 
 
 class BatchNorm(Layer):

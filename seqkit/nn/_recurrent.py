@@ -189,7 +189,7 @@ class _Standard(Recurrent):
 
 
 class RNN(_Standard):
-    """A `Recurrent` of `RNNCell`s, with the state `h`. Also takes `activation="tanh"`."""
+    """A `Recurrent` of `RNNCell`s, with the state `h`. Also takes `bias=True` and `activation="tanh"`."""
 
     _cell = RNNCell
 
@@ -197,7 +197,7 @@ class RNN(_Standard):
 class LSTM(_Standard):
     """A `Recurrent` of `LSTMCell`s, with the state `(h, c)`.
 
-    Also takes `peepholes=False`, `gate_activation="sigmoid"`, `candidate_activation="tanh"` and
+    Also takes `bias=True`, `peepholes=False`, `gate_activation="sigmoid"`, `candidate_activation="tanh"` and
     `cell_activation="tanh"`.
     """
 
@@ -207,7 +207,7 @@ class LSTM(_Standard):
 class GRU(_Standard):
     """A `Recurrent` of `GRUCell`s, with the state `h`.
 
-    Also takes `reset_after=True`, `gate_activation="sigmoid"` and `candidate_activation="tanh"`.
+    Also takes `bias=True`, `reset_after=True`, `gate_activation="sigmoid"` and `candidate_activation="tanh"`.
     """
 
     _cell = GRUCell

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -52,6 +53,11 @@ class CpuBackend:
 
     def from_native(self, value: object) -> None:
         return None
+
+    to_dlpack = to_host
+
+    def from_dlpack(self, value: Any) -> np.ndarray:
+        return self.from_host(np.from_dlpack(value))
 
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return memory.empty(shape, dtype)

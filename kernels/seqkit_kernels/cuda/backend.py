@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 from ..backend import Shape, first_outside
 from . import alignment, convolution, indexing, loop, matmul, pointwise, reduce
@@ -13,6 +14,7 @@ class CudaBackend:
     def __init__(self, driver: Driver) -> None:
         self.name, self.device = driver.name, Device(driver)
         self.to_native, self.from_native = driver.export, driver.adopt
+        self.from_dlpack = driver.from_dlpack
         self.from_host, self.to_host, self.empty = self.device.upload, self.device.download, self.device.empty
         self.zeros = partial(pointwise.zeros, self.device)
         self.map = partial(pointwise.apply_formula, self.device)
@@ -29,6 +31,11 @@ class CudaBackend:
         self.ctc = partial(alignment.ctc, self.device)
         self.edit_distance = partial(alignment.edit_distance, self.device)
         self.compile_loop = lru_cache(maxsize=256)(partial(loop.CudaLoop, self.device))
+
+    def to_dlpack(self, x: DeviceArray) -> Any:
+        """The consumer may write to it, so ids must be checked anew, and a 0-d array, which is shared, is copied."""
+        x.bounds = None
+        return self.device.driver.to_dlpack(x if x.shape else self.broadcast(x, ()))
 
     def broadcast(self, x: DeviceArray, shape: Shape) -> DeviceArray:
         out = pointwise.copy(self.device, pointwise.whole(x, len(shape)), shape)

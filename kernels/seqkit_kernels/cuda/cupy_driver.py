@@ -10,6 +10,7 @@ from .source import Source
 
 OPTIONS = ("--std=c++17", "--fmad=false")  # only an explicit fma fuses, so inlined copies of a cell round alike
 _DEFAULT_MATH, _TF32_MATH = 0, 3  # cublasMath_t
+_ALIGNMENT = 32  # products read four elements at once
 
 
 class CupyDriver:
@@ -66,3 +67,12 @@ class CupyDriver:
 
     def adopt(self, value: Any) -> DeviceArray | None:
         return DeviceArray(self, value.flatten(), value.shape) if isinstance(value, self._cupy.ndarray) else None
+
+    to_dlpack = export
+
+    def from_dlpack(self, value: Any) -> DeviceArray:
+        array, ours = self._cupy.from_dlpack(value), self._cupy.cuda.Device().id
+        if array.device.id != ours:
+            raise ValueError(f"this array is on GPU {array.device.id}, but seqkit uses GPU {ours}; move it first.")
+        usable = array.flags.c_contiguous and array.data.ptr % _ALIGNMENT == 0
+        return DeviceArray(self, (array if usable else array.copy("C")).reshape(-1), array.shape)

@@ -50,6 +50,12 @@ class Driver(Protocol):
     def adopt(self, value: Any) -> DeviceArray | None:
         """A copy of `value` if that is an array on this device."""
 
+    def to_dlpack(self, array: DeviceArray) -> Any:
+        """As in `Backend`."""
+
+    def from_dlpack(self, value: Any) -> DeviceArray:
+        """As in `Backend`."""
+
 
 class DeviceArray:
     """A whole allocation with a shape. It has no arithmetic and no `__array__`, so nothing can touch it by mistake.

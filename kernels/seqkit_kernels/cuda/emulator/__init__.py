@@ -5,7 +5,7 @@ It does not model a GPU's speed, its rounding of exp, log and tanh, its flushing
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -78,3 +78,8 @@ class Emulator:
 
     def adopt(self, value: Any) -> DeviceArray | None:
         return None
+
+    def to_dlpack(self, _: Any) -> NoReturn:
+        raise BufferError("DLPack has no device like 'cuda-emulator'; use .to('cpu') first.")
+
+    from_dlpack = to_dlpack

@@ -1,0 +1,79 @@
+"""PyTorch. This file has the public functions; each module beside it imports torch."""
+
+from typing import Any
+
+from ..._core.extras import require
+from ..._core.tensor import LoDTensor
+
+
+def from_torch(module: Any) -> Any:
+    """An ordinary layer with a copy of the weights, dtype, mode and frozen parameters of a `torch.nn` module.
+
+    That is an LSTM, GRU or RNN, one of their cells, a Linear, an Embedding or a LayerNorm. The layer takes
+    `[rows, D]` with a LoD, or ids `[rows]`. An option that seqkit lacks raises a ValueError that names it.
+    """
+    require("from_torch", "torch", "torch")
+    from .layers import convert
+
+    return convert(module)
+
+
+def to_torch(layer: Any, *samples: Any, parameters: Any = None) -> Any:
+    """A `torch.nn.Module` that calls a layer, or a function of LoDTensors that uses the layers in `parameters`.
+
+    It takes tensors `[rows, ...]`, PackedSequences and jagged nested tensors, also within tuples, lists and dicts, and
+    gives sequences in the form that they came in. PyTorch's autograd, optimisers, `state_dict`, `to`, `train` and
+    seed all apply. `module.run(x, state)` is a recurrent layer's, and `module.seqkit_layer` shares its memory.
+    A layer that has not been called needs `samples`, as in `layer.setup`.
+    """
+    require("to_torch", "torch", "torch")
+    from .module import wrap
+
+    return wrap(layer, samples, parameters)
+
+
+def accelerate(module: Any) -> Any:
+    """A replacement for a `torch.nn.LSTM`, `GRU` or `RNN`, with its weights, that is called in the same way.
+
+    It takes a PackedSequence, a padded or unbatched tensor, or a jagged one, and states
+    `[layers * directions, N, H]`. Its parameters are new, with seqkit's names, so make the optimiser afterwards.
+    """
+    require("accelerate", "torch", "torch")
+    from .recurrent import Replacement
+
+    return Replacement(module)
+
+
+def from_packed(packed: Any) -> LoDTensor:
+    """A copy of a `PackedSequence` as `[rows, ...]` with one level, in the order from before it was packed.
+
+    No gradient flows through this or the other conversions; `to_torch` is for that.
+    """
+    require("from_packed", "torch", "torch")
+    from . import ragged
+
+    return ragged.entered("from_packed", packed, ragged.PACKED)
+
+
+def to_packed(x: LoDTensor) -> Any:
+    """A copy of `x [rows, ...]`, with one level and no empty sequence, as a `PackedSequence`."""
+    require("to_packed", "torch", "torch")
+    from . import ragged
+
+    return ragged.left("to_packed", x, ragged.PACKED)
+
+
+def from_jagged(nested: Any) -> LoDTensor:
+    """A jagged nested tensor `[N, *, ...]` as `[rows, ...]` with one level, in the same memory if it is contiguous."""
+    require("from_jagged", "torch", "torch")
+    from . import ragged
+
+    return ragged.entered("from_jagged", nested, ragged.JAGGED)
+
+
+def to_jagged(x: LoDTensor) -> Any:
+    """`x [rows, ...]`, with one level, as a jagged nested tensor `[N, *, ...]` in the same memory."""
+    require("to_jagged", "torch", "torch")
+    from . import ragged
+
+    return ragged.left("to_jagged", x, ragged.JAGGED)

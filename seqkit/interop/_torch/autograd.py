@@ -1,0 +1,126 @@
+"""A call into seqkit as one node of PyTorch's graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from ..._core import lod, tape
+from ..._core.mode import using
+from ..._core.parameter import Parameter, Statistic
+from ..._core.tensor import LoDTensor
+from . import ragged
+from .ragged import Form, Rows
+
+THEIRS = (PackedSequence, Rows, torch.Tensor)
+
+
+@dataclass(frozen=True)
+class Loan:
+    """A PyTorch tensor as the storage of a parameter."""
+
+    tensor: Any
+
+    def __call__(self, parameter: Parameter, values: LoDTensor) -> None:
+        self.tensor.detach().copy_(ragged.exported(values))
+        lend([(parameter, self.tensor)])
+
+
+def lend(pairs: Sequence[tuple[Parameter, Any]]) -> None:
+    """PyTorch's `to` and `tensor.data = ...` give a tensor other memory, so this precedes every use."""
+    for parameter, tensor in pairs:
+        storage = ragged.shared(tensor)
+        if storage.shape != parameter.shape:
+            raise ValueError(f"to_torch: a parameter of shape {parameter.shape} now has shape {storage.shape}.")
+        parameter._borrow(storage, Loan(tensor))
+        parameter.requires_grad = tensor.requires_grad
+
+
+def replaced(value: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
+    """`value`, with `function` applied to whatever is of these kinds within its tuples, lists and dicts."""
+    if isinstance(value, kinds):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: replaced(item, kinds, function) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([replaced(item, kinds, function) for item in value])
+    return value
+
+
+def _draw_key() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+class Call:
+    """Runs a function on seqkit's tape, whose part of the graph then lasts as long as PyTorch's node."""
+
+    def __init__(self, weights: Sequence[tuple[Parameter, Any]]) -> None:
+        lend(weights)
+        self._weights, self._recording = weights, torch.is_grad_enabled()
+        self._inputs = [(Rows(tensor, Form()), p._leaf()) for p, tensor in weights if type(p) is not Statistic]
+        self._outputs: list[tuple[LoDTensor, Form]] = []
+
+    def run(self, function: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        inputs, options = replaced((inputs, options), THEIRS, self._enter)
+        with using(recording=self._recording, draw_key=_draw_key):
+            result = function(*inputs, **options)
+        replaced(result, LoDTensor, lambda y: self._outputs.append((y, self._form_for(y))))
+        tensors = _Node.apply(self, *(rows.tensor for rows, _ in self._inputs)) if self._recording else self._leave()
+        dressed = (form.dress(tensor) for (_, form), tensor in zip(self._outputs, tensors, strict=True))
+        return replaced(result, LoDTensor, lambda _: next(dressed))
+
+    def _enter(self, value: Any) -> LoDTensor:
+        rows = ragged.undress(value)
+        x = rows.form.enter(rows.tensor)
+        x.requires_grad = self._recording and rows.tensor.requires_grad
+        self._inputs.append((rows, x._leaf()))
+        return x
+
+    def _form_for(self, y: LoDTensor) -> Form:
+        """That of an input with the same sequences; else the kind of the first input with any, or jagged."""
+        if y._lod is None:
+            return Form()
+        forms = [rows.form for rows, _ in self._inputs if rows.form.lod]
+        for form in sorted(forms, key=lambda form: form.lod is not y._lod):
+            if not lod.difference(form.lod.levels, y._levels()):
+                return form
+        return ragged.form_for("to_torch, an output", y, forms[0].kind if forms else ragged.JAGGED)
+
+    def _leave(self) -> list[Any]:
+        return [form.leave(y) for y, form in self._outputs]
+
+    def _gradients(self, cotangents: Sequence[Any]) -> list[Any]:
+        lend(self._weights)
+        pairs = zip(self._outputs, cotangents, strict=True)
+        seeds = [(y._edge, form.enter(dy)) for (y, form), dy in pairs if y._edge and dy is not None]
+        found = tape.gradients(seeds)
+        if not found.keys() <= {leaf for _, leaf in self._inputs}:
+            raise ValueError(
+                "to_torch: the result depends on seqkit parameters that the module does not have, so PyTorch cannot "
+                "train them. Give samples that make every parameter, and a function's layers as parameters=."
+            )
+        # PyTorch keeps a gradient's memory as `.grad`, and then changes it in place.
+        own = dict(zip(found, tape.unshared(list(found.values()), [dy for _, dy in seeds]), strict=True))
+        return [rows.form.leave(own[leaf]) if leaf in own else None for rows, leaf in self._inputs]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Any, ...]:
+        ctx.call, outputs = call, call._leave()
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(t for t, (y, _) in zip(outputs, call._outputs, strict=True) if not y._edge))
+        # Saved only so that PyTorch refuses a backward pass if memory that the tape shares has changed in place.
+        ctx.save_for_backward(
+            *(t for t, (rows, _) in zip(inputs, call._inputs, strict=True) if rows.form.places is None),
+            *(t for t, (_, form) in zip(outputs, call._outputs, strict=True) if form.places is None),
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        _ = ctx.saved_tensors
+        return None, *ctx.call._gradients(cotangents)

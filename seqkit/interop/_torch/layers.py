@@ -1,0 +1,102 @@
+"""PyTorch's layers as seqkit's. Its gates are in our order already: i, f, g, o and r, z, n."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ... import nn
+from .._weights import cell_values, filled
+
+_SOURCES = {"weight_x": ["weight_ih"], "weight_h": ["weight_hh"], "bias": ["bias_ih", "bias_hh"], "bias_n": ["bias_hh"]}
+
+
+def convert(module: Any) -> nn.Layer:
+    kind = next((kind for kind in _CONVERTERS if isinstance(module, kind)), None)
+    if kind is None:
+        raise TypeError(
+            f"from_torch takes one of torch.nn's {', '.join(kind.__name__ for kind in _CONVERTERS)}, "
+            f"not a {type(module).__name__}. Convert a model's layers one by one."
+        )
+    if type(module).forward is not kind.forward:
+        raise ValueError(f"from_torch: {type(module).__name__} has a forward() of its own, which cannot be converted.")
+    return _CONVERTERS[kind](module).train(module.training)
+
+
+def _refuse(module: Any, **defaults: Any) -> None:
+    for option, default in defaults.items():
+        if (value := getattr(module, option)) != default:
+            raise ValueError(f"from_torch: {type(module).__name__}'s option {option}={value!r} is not supported.")
+
+
+def _values(module: Any, name: str) -> np.ndarray:
+    tensor, who = getattr(module, name), f"from_torch: {type(module).__name__}.{name}"
+    if not isinstance(tensor, torch.nn.Parameter):
+        raise ValueError(f"{who} is computed by a parametrization, weight_norm or pruning; remove that first.")
+    if tensor.dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"{who} is {tensor.dtype}, which is not supported; call module.float() first.")
+    return tensor.numpy(force=True)
+
+
+def _plain(module: Any, layer: nn.Layer, row_shape: tuple[int, ...], transposed: bool = False) -> nn.Layer:
+    values = {name: _values(module, name) for name in ("weight", "bias") if getattr(module, name, None) is not None}
+    filled(layer, row_shape, {name: array.T if transposed else array for name, array in values.items()})
+    for name in values:
+        getattr(layer, name).requires_grad = getattr(module, name).requires_grad
+    return layer
+
+
+def _linear(module: Any) -> nn.Layer:
+    return _plain(module, nn.Dense(module.out_features, bias=module.bias is not None), (module.in_features,), True)
+
+
+def _embedding(module: Any) -> nn.Layer:
+    _refuse(module, max_norm=None, scale_grad_by_freq=False)
+    return _plain(module, nn.Embedding(*module.weight.shape, padding_idx=module.padding_idx), ())
+
+
+def _layer_norm(module: Any) -> nn.Layer:
+    _refuse(module, normalized_shape=module.normalized_shape[-1:])
+    layer = nn.LayerNorm(module.eps, weight=module.weight is not None, bias=module.bias is not None)
+    return _plain(module, layer, module.normalized_shape)
+
+
+def _options(module: Any) -> dict[str, Any]:
+    return {"bias": module.bias} | ({"activation": module.nonlinearity} if hasattr(module, "nonlinearity") else {})
+
+
+def _fill_cell(cell: nn.Layer, module: Any, suffix: str) -> nn.Layer:
+    weight_x, weight_h = _values(module, f"weight_ih{suffix}"), _values(module, f"weight_hh{suffix}")
+    biases = (_values(module, f"bias_ih{suffix}"), _values(module, f"bias_hh{suffix}")) if module.bias else None
+    filled(cell, weight_x.shape[1:], cell_values(cell, weight_x, weight_h, biases))
+    for name, parameter in cell._named_parameters().items():
+        parameter.requires_grad = any(getattr(module, source + suffix).requires_grad for source in _SOURCES[name])
+    return cell
+
+
+def _cell(kind: Any, module: Any) -> nn.Layer:
+    return _fill_cell(kind(module.hidden_size, **_options(module)), module, "")
+
+
+def _recurrent(kind: Any, module: Any) -> nn.Layer:
+    _refuse(module, proj_size=0)
+    stacking = {name: getattr(module, name) for name in ("num_layers", "bidirectional", "dropout")}
+    layer, directions = kind(module.hidden_size, **stacking, **_options(module)), 1 + module.bidirectional
+    for i, cell in enumerate(layer.cells):
+        _fill_cell(cell, module, f"_l{i // directions}{'_reverse' if i % directions else ''}")
+    return layer
+
+
+_CONVERTERS: dict[Any, Callable[[Any], nn.Layer]] = {
+    torch.nn.LSTM: partial(_recurrent, nn.LSTM),
+    torch.nn.GRU: partial(_recurrent, nn.GRU),
+    torch.nn.RNN: partial(_recurrent, nn.RNN),
+    torch.nn.LSTMCell: partial(_cell, nn.LSTMCell),
+    torch.nn.GRUCell: partial(_cell, nn.GRUCell),
+    torch.nn.RNNCell: partial(_cell, nn.RNNCell),
+    torch.nn.Linear: _linear,
+    torch.nn.Embedding: _embedding,
+    torch.nn.LayerNorm: _layer_norm,
+}

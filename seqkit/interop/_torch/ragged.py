@@ -1,0 +1,141 @@
+"""PyTorch's ways of holding rows. Each is one dense tensor and a `Form`, which says where in it our rows lie."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from seqkit_kernels.segments import Segments
+
+from ..._core import lod
+from ..._core.tensor import LoDTensor
+from ..._primitives.dense import as_tensor
+
+PLAIN, PACKED, JAGGED = "plain tensor", "PackedSequence", "jagged nested tensor"
+
+
+def shared(tensor: Any) -> LoDTensor:
+    """The same memory, if it is contiguous."""
+    if tensor.is_floating_point() and tensor.dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"seqkit computes in float32 and float64, not {tensor.dtype}; convert with .float().")
+    return LoDTensor(tensor.numpy(force=True)) if tensor.is_cpu else LoDTensor.from_dlpack(tensor.detach())
+
+
+def exported(x: LoDTensor) -> Any:
+    """The same memory, unless that is read-only, which PyTorch would ignore."""
+    if x.device != "cpu":
+        return torch.from_dlpack(x)
+    array = x.numpy()
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+def _permuted(x: LoDTensor, order: np.ndarray) -> LoDTensor:
+    """Not `index_select`, which would wake PyTorch's threads to spin beside ours."""
+    kernels, matrix = x._backend, x._data.reshape(x._shape[0], math.prod(x._shape[1:]))
+    return x._wrap(kernels, kernels.gather(matrix, kernels.from_host(order)).reshape(x._shape))
+
+
+def _inverse(permutation: np.ndarray) -> np.ndarray:
+    inverse = np.empty_like(permutation)
+    inverse[permutation] = np.arange(len(permutation))
+    return inverse
+
+
+class Form(NamedTuple):
+    kind: str = PLAIN
+    lod: Any = None
+    dress: Callable[[Any], Any] = lambda tensor: tensor  # from the dense tensor to what the user sees
+    places: np.ndarray | None = None  # where each of our rows lies, unless they are in our order
+
+    def enter(self, tensor: Any) -> LoDTensor:
+        x = shared(tensor)
+        return (x if self.places is None else _permuted(x, self.places))._alias(self.lod, None)
+
+    def leave(self, x: LoDTensor) -> Any:
+        return exported(x if self.places is None else _permuted(x, _inverse(self.places)))
+
+
+class Rows(NamedTuple):
+    tensor: Any
+    form: Form
+
+
+def _packed(structure: Any, batch_sizes: Any, ranks: np.ndarray, *indices: Any) -> Form:
+    level, sizes = structure.levels[0], batch_sizes.numpy()
+    places = None if level.count == 1 else (sizes.cumsum() - sizes)[level.positions] + ranks[level.seq_ids]
+    return Form(PACKED, structure, lambda data: PackedSequence(data, batch_sizes, *indices), places)
+
+
+def _exceeding(descending: np.ndarray) -> np.ndarray:
+    """How many entries exceed 0, 1, and so on. From sorted lengths that gives each step's batch size, and back."""
+    return np.searchsorted(-descending, -np.arange(descending.max(initial=0)))
+
+
+def undress(value: Any) -> Rows:
+    """Autograd follows from `value` to the dense tensor."""
+    if isinstance(value, Rows):
+        return value
+    if isinstance(value, PackedSequence):
+        data, batch_sizes, *indices = value
+        sizes = batch_sizes.numpy()
+        by_rank = _exceeding(sizes)
+        ranks = np.arange(len(by_rank)) if indices[1] is None else indices[1].numpy(force=True)
+        if (sizes[1:] > sizes[:-1]).any() or not np.array_equal(np.sort(ranks), np.arange(len(by_rank))):
+            raise ValueError("this PackedSequence's batch_sizes grow, or its indices do not match them.")
+        return Rows(data, _packed(lod.from_lengths([by_rank[ranks]], data.shape), batch_sizes, ranks, *indices))
+    if not value.is_nested:
+        return Rows(value, Form())
+    if value.layout != torch.jagged or isinstance(value.shape[1], int):
+        raise ValueError("a nested tensor must have layout=torch.jagged, and its sequences on axis 1.")
+    data, offsets, lengths = value.values(), value.offsets(), value.lengths()
+    starts = offsets.numpy(force=True).astype(np.int64)
+    counts = np.diff(starts) if lengths is None else lengths.numpy(force=True)
+    if starts[0] == 0 and counts.sum() == len(data) and lengths is None:
+        dress = partial(torch.nested.nested_tensor_from_jagged, offsets=offsets)  # by which PyTorch matches shapes
+        return Rows(data, Form(JAGGED, lod.from_lengths([counts], data.shape), dress))
+    structure: Any = lod.from_lengths([counts], (int(counts.sum()),))  # a view with gaps, as from torch.nested.narrow
+    level = structure.levels[0]
+    return Rows(data[torch.from_numpy(starts[level.seq_ids] + level.positions)], _jagged(structure))
+
+
+def _jagged(structure: Any) -> Form:
+    level: Segments = structure.levels[0]
+
+    def dress(data: Any) -> Any:
+        offsets = torch.tensor(level.offsets, device=data.device)
+        return torch.nested.nested_tensor_from_jagged(data, offsets, max_seqlen=level.longest)
+
+    return Form(JAGGED, structure, dress)
+
+
+def form_for(who: str, x: LoDTensor, kind: str) -> Form:
+    if len(x._levels()) != 1:
+        raise ValueError(
+            f"{who}: a {kind} has one level of sequences, but this tensor has {len(x._levels())}. "
+            "Choose one with x.with_lengths(x.recursive_sequence_lengths()[-1:])."
+        )
+    if kind == JAGGED:
+        return _jagged(x._lod)
+    (level,) = x._levels()
+    if not level.count or not level.lengths.all():
+        empty = f"sequence {level.lengths.argmin()}" if level.count else "the batch"
+        raise ValueError(f"{who}: {empty} is empty, which a PackedSequence cannot hold; use a {JAGGED}.")
+    ranks, device = _inverse(level.order), "cuda" if x.device == "cuda" else "cpu"
+    indices = [torch.tensor(each, device=device) for each in (level.order, ranks)]
+    return _packed(x._lod, torch.from_numpy(_exceeding(level.lengths[level.order])), ranks, *indices)
+
+
+def entered(who: str, value: Any, kind: str) -> LoDTensor:
+    rows = undress(value) if isinstance(value, PackedSequence | torch.Tensor) else None
+    if rows is None or rows.form.kind != kind:
+        raise TypeError(f"{who} takes a {kind}, not a {rows.form.kind if rows else type(value).__name__}.")
+    return rows.form.enter(rows.tensor)
+
+
+def left(who: str, x: Any, kind: str) -> Any:
+    form = form_for(who, x := as_tensor(who, x), kind)
+    return form.dress(form.leave(x))

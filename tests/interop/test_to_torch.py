@@ -1,0 +1,304 @@
+"""seqkit's layers and blocks inside PyTorch models."""
+
+import copy
+import gc
+import io
+import weakref
+
+import numpy as np
+import pytest
+
+import seqkit as sk
+from seqkit import nn, ops
+from seqkit.interop import accelerate, from_packed, from_torch, to_torch
+from support import assert_same_bits
+
+torch = pytest.importorskip("torch")
+rnn = torch.nn.utils.rnn
+close = torch.testing.assert_close
+
+LENGTHS = [3, 1, 5, 3]
+
+
+@pytest.fixture(autouse=True)
+def _torch_seeded():
+    torch.manual_seed(0)
+
+
+def packed(rows):
+    return rnn.pack_sequence(rows.split(LENGTHS), enforce_sorted=False)
+
+
+def jagged(rows, lengths=LENGTHS):
+    return torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, *np.cumsum(lengths)], device=rows.device))
+
+
+FORMS = {
+    "packed": (packed, False),
+    "sorted": (lambda rows: rnn.pack_sequence(rows.split([5, 3, 3, 1])), False),
+    "padded": (lambda rows: rows.view(3, 4, -1), False),
+    "batch first": (lambda rows: rows.view(4, 3, -1), True),
+    "unbatched": (lambda rows: rows, False),
+}
+
+
+def compare_replacement(kind, form, with_state, device="cpu"):
+    dress, batch_first = FORMS[form]
+    original = getattr(torch.nn, kind)(3, 4, num_layers=2, bidirectional=True, batch_first=batch_first)
+    original, results = original.double().to(device), []
+    rows, states = torch.randn(12, 3), torch.randn(2, 4, *(() if form == "unbatched" else (4,)), 4)
+    rows, states = (each.double().to(device).requires_grad_() for each in (rows, states))
+    for module in (original, accelerate(original)):
+        module.flatten_parameters()
+        y, last = module(dress(rows), (tuple(states) if kind == "LSTM" else states[0]) if with_state else None)
+        outputs = [y.data if isinstance(y, rnn.PackedSequence) else y, *(last if kind == "LSTM" else [last])]
+        loss = sum((each * torch.arange(each.numel(), device=device).view(each.shape).sin()).sum() for each in outputs)
+        *gradients, weight = torch.autograd.grad(loss, [rows, states, next(module.parameters())], allow_unused=True)
+        results.append([y, last, *gradients, weight if module is original else weight.T])
+    close(*results, rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.parametrize("with_state", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+def test_a_replacement_gives_pytorchs_results_and_gradients(kind, form, with_state):
+    compare_replacement(kind, form, with_state)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_replacement_on_a_gpu(form, gpu):
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
+    compare_replacement("LSTM", form, True, gpu)
+
+
+def test_a_model_trains_as_it_did_with_pytorchs_own_layer():
+    """Without biases: PyTorch has two where we have one, so its optimiser moves their sum twice as far."""
+    original = torch.nn.ModuleList([torch.nn.Embedding(7, 3), torch.nn.LSTM(3, 4, bias=False), torch.nn.Linear(4, 7)])
+    changed, ids, losses = copy.deepcopy(original), packed(torch.arange(12) % 7), []
+    changed[1] = accelerate(changed[1])
+    for model in (original, changed):
+        (embed, recurrent, head), optimizer = model, torch.optim.Adam(model.parameters(), 0.05)
+        for _ in range(15):
+            optimizer.zero_grad()
+            y, _ = recurrent(ids._replace(data=embed(ids.data)))
+            (loss := torch.nn.functional.cross_entropy(head(y.data), ids.data)).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            losses.append(loss.item())
+    np.testing.assert_allclose(losses[15:], losses[:15], rtol=1e-5)
+    assert losses[-1] < 0.7 * losses[0]
+
+
+def test_a_replacement_checks_its_input():
+    module = accelerate(torch.nn.GRU(3, 4))
+    with pytest.raises(ValueError, match=r"must be \(1, 2, 4\), not \(2, 1, 4\)"):
+        module(torch.ones(5, 2, 3), torch.ones(2, 1, 4))
+    with pytest.raises(ValueError, match="set up for rows of shape"):
+        module(torch.ones(5, 2, 7))
+    with pytest.raises(TypeError, match="bfloat16"):
+        module(torch.ones(5, 2, 3).bfloat16())
+    with pytest.raises(TypeError, match="not a Linear"):
+        accelerate(torch.nn.Linear(1, 1))
+
+
+def attending():
+    layers = nn.GRUCell(2), nn.Attention(2)
+
+    def block(x, source, *, boot):
+        rnn = sk.DynamicRNN()
+        with rnn.block():
+            h = rnn.memory(init=boot)
+            new = layers[0](ops.concat([rnn.step_input(x), layers[1](h, rnn.static_input(source))[0]]), h)
+            rnn.update_memory(h, new)
+            rnn.output(new)
+        return {"y": rnn(), "last": rnn.final(h), "best": ops.argmax(rnn())}
+
+    return block, layers
+
+
+def test_a_block_passes_pytorchs_gradient_check():
+    block, layers = attending()
+    inputs = [torch.randn(n, 2, dtype=torch.float64, requires_grad=True) for n in (3, 4, 3)]
+
+    def samples(x, source):
+        return jagged(x, [2, 0, 1]), jagged(source, [1, 1, 2])
+
+    module = to_torch(
+        lambda x, source, boot: block(x, source, boot=boot), *samples(*inputs[:2]), inputs[2], parameters=layers
+    )
+    names = [name for name, _ in module.named_parameters()]
+    assert "model.1.key.weight" in names
+
+    def function(x, source, boot, *weights):
+        result = torch.func.functional_call(
+            module, dict(zip(names, weights, strict=True)), samples(x, source), {"boot": boot}
+        )
+        assert result["best"].dtype == torch.int64
+        return result["y"].values(), result["last"]
+
+    assert torch.autograd.gradcheck(
+        function, [*inputs, *(p.detach().clone().requires_grad_() for p in module.parameters())]
+    )
+
+
+def test_sequences_come_back_in_the_form_that_they_came_in():
+    module, rows = to_torch(layer := nn.GRU(3), [3]), torch.randn(12, 3)
+    expected = layer(sk.LoDTensor(rows, LENGTHS))
+    assert_same_bits(from_packed(module(packed(rows))), expected)
+    x = jagged(rows)
+    assert_same_bits((module(x) + x).values().detach(), expected.numpy() + rows.numpy())
+    assert module.run(x)[1].shape == (4, 3)
+    twice = to_torch(lambda x: ops.sequence_concat([x, x]))
+    assert (
+        rnn.pad_packed_sequence(twice(packed(rows)))[1].tolist() == twice(x).offsets().diff().tolist() == [6, 2, 10, 6]
+    )
+
+
+CHANGES = {
+    "optimiser": lambda module: torch.optim.SGD(module.parameters(), 1.0).step(),
+    "data in place": lambda module: module.weight.data.mul_(2),
+    "data replaced": lambda module: torch.nn.utils.vector_to_parameters(torch.arange(8.0), module.parameters()),
+    "loaded": lambda module: module.load_state_dict({"weight": torch.ones(3, 2), "bias": torch.ones(2)}),
+    "assigned": lambda module: module.load_state_dict({"weight": torch.ones(2, 3).T}, strict=False, assign=True),
+    "by seqkit": lambda module: module.seqkit_layer.weight.assign(np.ones((3, 2))),
+    "by seqkit's optimiser": lambda module: (
+        ops.sum(module.seqkit_layer(np.ones((1, 3), "float32"))).backward(),
+        sk.optim.SGD(module.seqkit_layer, 1.0).step(),
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_both_sides_see_every_change_of_the_weights(change):
+    module, x = to_torch(layer := nn.Dense(2), [3]), torch.randn(4, 3)
+    (before := module(x)).sum().backward()
+    layer(x.numpy())
+    CHANGES[change](module)
+    expected = x @ module.weight + module.bias
+    assert not torch.allclose(expected, before)
+    close(module(x), expected)
+    close(torch.from_dlpack(layer(x.numpy())), expected.detach())
+
+
+def test_what_pytorch_trained_is_saved_and_loaded_by_seqkit(tmp_path):
+    module, x = to_torch(nn.LSTM(2), [3]), packed(torch.randn(12, 3))
+    module(x).data.sum().backward()
+    torch.optim.SGD(module.parameters(), 1.0).step()
+    sk.save(tmp_path / "file", module.seqkit_layer)
+    sk.load(tmp_path / "file", (other := to_torch(nn.LSTM(2), [3])).seqkit_layer)
+    assert list(other.state_dict()) == ["cells.0.weight_x", "cells.0.weight_h", "cells.0.bias"]
+    close(other.state_dict(), module.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("changed", ["weight", "input", "output"])
+def test_a_change_in_place_before_backward_is_refused(changed):
+    module, x = to_torch(nn.Dense(2, "tanh"), [3]), torch.randn(4, 3)
+    loss = (y := module(x)).sum()
+    {"weight": module.weight, "input": x, "output": y}[changed].detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_gradients_own_their_memory():
+    a, b = nn.Parameter(np.zeros(3, "float32")), nn.Parameter(np.zeros(3, "float32"))
+    module, x = to_torch(lambda x: x + a + b, parameters=[a, b]), torch.zeros(3, requires_grad=True)
+    cotangent = torch.ones(3)
+    for _ in range(3):
+        module(x).backward(cotangent)
+    assert [each.tolist() for each in (x.grad, *(p.grad for p in module.parameters()), cotangent)] == [[3] * 3] * 3 + [
+        [1] * 3
+    ]
+
+
+def test_two_calls_a_retained_graph_frozen_weights_and_ties():
+    original, x = torch.nn.Linear(3, 3), torch.randn(4, 3)
+    first, second = to_torch(layer := from_torch(original)), to_torch(nn.Sequential(layer))
+    assert len(list(torch.nn.ModuleList([first, second]).parameters())) == 2
+    first.bias.requires_grad_(False)
+    for loss in (original(original(original(x))).sum(), first(second(first(x))).sum()):
+        loss.backward(retain_graph=True)
+        loss.backward()
+    close(first.weight.grad, original.weight.grad.T)
+    assert first.bias.grad is None and layer.weight.grad is None
+
+
+@pytest.mark.parametrize("called", [False, True])
+def test_dtype_follows_the_module(called):
+    original, x = torch.nn.LSTM(3, 4), torch.randn(5, 3)
+    module = accelerate(original)
+    if called:
+        module(x)
+    close(module.double()(x.double()), original.double()(x.double()))
+    with pytest.raises(ValueError, match=r"float32.*float64|float64.*float32"):
+        module(x)
+
+
+def test_mode_seed_statistics_and_recomputation():
+    module, x = to_torch(nn.Sequential(nn.BatchNorm(), nn.Dropout(0.5)), [3]), torch.randn(40, 3, requires_grad=True)
+    reference = torch.nn.BatchNorm1d(3)
+    gradients = []
+    for call in (module, lambda x: torch.utils.checkpoint.checkpoint(module, x, use_reentrant=True)):
+        torch.manual_seed(1)
+        call(x).square().sum().backward()
+        gradients.append(x.grad)
+        x.grad = None
+    close(*gradients, rtol=0, atol=0)
+    assert not torch.equal(module(x), module(x))
+    for _ in range(5):
+        reference(x)
+    close(module.state_dict()["layers.0.running_var"], reference.running_var)
+    assert len(list(module.parameters())) == 2
+    close(torch.nn.Sequential(module).eval()(x), reference.eval()(x))
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_nothing_is_recorded_in_inference(context):
+    module, x = to_torch(nn.GRU(2), [3]), torch.randn(12, 3)
+    with context():
+        y = module(packed(x))
+    assert not y.data.requires_grad
+    close(y.data, module(packed(x)).data, rtol=0, atol=0)
+
+
+def reloaded(module):
+    torch.save(module, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+def test_a_copy_is_independent(duplicate):
+    module, x = accelerate(torch.nn.GRU(3, 2)), torch.randn(5, 3)
+    expected, other = module(x)[0].detach(), duplicate(module)
+    other(x)[0].sum().backward()
+    torch.optim.SGD(other.parameters(), 1.0).step()
+    close(module(x)[0], expected)
+    assert not torch.allclose(other(x)[0], expected)
+    with pytest.raises(TypeError, match="made from a function"):
+        duplicate(to_torch(ops.tanh))
+
+
+def test_a_compiled_model_steps_around_it():
+    model, x = torch.nn.Sequential(torch.nn.Tanh(), to_torch(nn.Dense(2), [3])), torch.randn(4, 3)
+    close(torch.compile(model, backend="eager")(x), model(x))
+
+
+def test_a_graph_is_freed_without_the_cycle_collector():
+    seen = []
+    module = to_torch(lambda x: (seen.append(weakref.ref(y := ops.tanh(x))), y)[1])
+    gc.disable()
+    try:
+        module(torch.ones(2, 3, requires_grad=True)).sum().backward()
+        assert seen[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_parameters_that_pytorch_would_not_train_are_reported():
+    with pytest.raises(ValueError, match=r"to_torch\(layer, \[64\]\)"):
+        to_torch(nn.LSTM(2))
+    forgotten = nn.Dense(2)
+    with pytest.raises(ValueError, match="parameters="):
+        to_torch(lambda x: forgotten(x))(torch.ones(1, 2, requires_grad=True)).sum().backward()
+    with pytest.raises(TypeError, match="accelerate"):
+        to_torch(torch.nn.LSTM(2, 2))
