@@ -1,6 +1,7 @@
 """Learn English pronunciation from CMUdict: a BiLSTM reads the letters, and a GRU with attention writes the phones.
 
 The CMU Pronouncing Dictionary is the work of Carnegie Mellon University; it comes from the `cmudict` package.
+Under `mpiexec -n 2`, the ranks divide each batch between them.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import seqkit as sk
-from seqkit import nn, ops, optim
+from seqkit import distributed, nn, ops, optim
 
 LETTERS = "'abcdefghijklmnopqrstuvwxyz"
 PHONES = ["<edge>", *(name for name, _ in cmudict.phones())]
@@ -87,7 +88,8 @@ class Speller(nn.Layer):
 
 
 def ids(sequences: list[Pronunciation], device: str) -> sk.LoDTensor:
-    return sk.LoDTensor([i for each in sequences for i in each], [len(each) for each in sequences], device=device)
+    rows = np.array([i for each in sequences for i in each], "int64")
+    return sk.LoDTensor(rows, [[len(each) for each in sequences]], device=device)
 
 
 def spell(words: list[str], device: str) -> sk.LoDTensor:
@@ -114,16 +116,19 @@ def split(
 
 
 def train(model: Speller, pairs: list[tuple[str, Pronunciation]], epochs: int) -> None:
-    lengths = [len(word) for word, _ in pairs]
+    lengths = np.array([len(word) + len(phones) for word, phones in pairs])
     plan = [sk.data.batches(lengths, BATCH_SIZE) for _ in range(epochs)]  # nothing is padded, so nothing is sorted
     optimizer = optim.Adam(model, optim.one_cycle(PEAK_RATE, sum(map(len, plan))))
     for epoch, batches in enumerate(plan, 1):
-        for step, batch in enumerate(bar := tqdm(batches, f"epoch {epoch}/{epochs}", unit="batch", mininterval=0.5)):
-            words, answers = map(list, zip(*(pairs[i] for i in batch), strict=True))
+        bar = tqdm(batches, f"epoch {epoch}/{epochs}", unit="batch", mininterval=0.5, disable=distributed.rank() > 0)
+        for step, batch in enumerate(bar):
+            share = batch[distributed.shard(lengths[batch])]
+            words, answers = [pairs[i][0] for i in share], [pairs[i][1] for i in share]
             targets = ids([(*phones, EDGE) for phones in answers], model.device)
             loss = ops.mean(ops.cross_entropy(model.teach(words, answers)(), targets))
             optimizer.zero_grad()
             loss.backward()
+            distributed.average_gradients(model, rows=targets.shape[0])
             optim.clip_grad_norm(model, 1.0)
             optimizer.step()
             if step % 20 == 0:  # reading a value makes the host wait for a GPU
@@ -165,11 +170,15 @@ def main() -> None:
     pairs, held_out = split(lexicon, args.words, rng)
     if not held_out or not pairs:
         parser.error(f"--words {args.words} leaves nothing to train on or nothing to hold out; give more")
-    print(f"training on {len(pairs)} pronunciations; {len(held_out)} words held out", flush=True)
-    if args.explain:
-        decoder = model.teach(["a"], [()])
-        print(f"encoder\n{model.encoder.explain()}\ndecoder\n{decoder.explain()}", flush=True)
+    if distributed.rank() == 0:
+        print(f"training on {len(pairs)} pronunciations; {len(held_out)} words held out", flush=True)
+        if args.explain:
+            decoder = model.teach(["a"], [()])
+            print(f"encoder\n{model.encoder.explain()}\ndecoder\n{decoder.explain()}", flush=True)
+    distributed.broadcast_parameters(model)
     train(model, pairs, args.epochs)
+    if distributed.rank() > 0:
+        return
 
     model.eval()
     guesses = [each for i in range(0, len(held_out), 512) for each in model.pronounce(held_out[i : i + 512], args.beam)]

@@ -1,6 +1,6 @@
 """Sequence models on LoD tensors: batches of variable-length sequences with no padding."""
 
-from . import data, interop, nn, ops, optim, testing
+from . import data, distributed, interop, nn, ops, optim, testing
 from ._core.mode import fast_math, no_grad
 from ._core.seeding import seed
 from ._core.tensor import LoDTensor
@@ -16,6 +16,7 @@ __all__ = [
     "LoDTensor",
     "beam_search",
     "data",
+    "distributed",
     "fast_math",
     "interop",
     "load",

@@ -1,6 +1,8 @@
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
 
 import numpy as np
@@ -67,3 +69,10 @@ def run_python():
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture
+def mpiexec():
+    """The command that starts some ranks on this machine. They are killed, and the test fails, if they hang."""
+    program = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or pytest.skip("the mpich wheel is missing")
+    return lambda ranks: ["env", "MPIEXEC_TIMEOUT=240", program, "-n", str(ranks)]

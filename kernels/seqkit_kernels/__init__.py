@@ -1,5 +1,6 @@
 """seqkit's back ends: raw arrays in, raw arrays out. Private to seqkit, which it never imports."""
 
+import os
 from typing import cast
 
 from .backend import Backend
@@ -33,6 +34,11 @@ def hardware() -> list[str]:
         return ["cpu", get_backend("cuda").name]
     except RuntimeError:
         return ["cpu"]
+
+
+def cores() -> set[int]:
+    """Those that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def set_num_threads(count: int) -> None:

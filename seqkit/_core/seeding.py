@@ -11,6 +11,7 @@ from .arguments import whole_number
 from .mode import mode
 
 _streams: dict[str, np.random.Generator] = {}
+_rank = 0
 
 
 def _start(entropy: int | None) -> None:
@@ -32,7 +33,13 @@ def order_generator() -> np.random.Generator:
 
 def next_key() -> int:
     """A key for one call of a random op or of a block that contains some."""
-    return mode.draw_key() if mode.draw_key else int(_streams["keys"].integers(2**63))
+    return mode.draw_key() if mode.draw_key else int(_streams["keys"].integers(2**63)) ^ _rank
+
+
+def draw_apart(rank: int) -> None:
+    """Ranks draw differently on tensors, yet from equal streams, so that one rank's checkpoint resumes them all."""
+    global _rank
+    _rank = rank
 
 
 def states() -> dict[str, Any]:

@@ -29,7 +29,7 @@ def batches(
     `bucket` puts sequences of similar length together; nothing is padded, so this saves steps rather than arithmetic.
     `shuffle` gives a new order at each call, which repeats after `sk.seed`; or the order that `seed` names.
     """
-    rows = _rows(lengths)
+    rows = rows_of("batches", lengths)
     if batch_size is None and max_rows is None:
         raise ValueError("batches: give batch_size, a number of sequences, or max_rows, or both.")
     most = len(rows) if batch_size is None else whole_number("batches", "batch_size", batch_size)
@@ -45,14 +45,15 @@ def batches(
     return [result[i] for i in rng.permutation(len(result))] if shuffle and bucket else result
 
 
-def _rows(lengths: Any) -> np.ndarray:
+def rows_of(who: str, lengths: Any) -> np.ndarray:
+    """The number of rows in each sequence, from a list of them or from a tensor's LoD."""
     if not (isinstance(lengths, LoDTensor) and lengths._lod):
         lengths = np.asarray(lengths)
         if lengths.ndim != 1:
             raise ValueError(
-                f"batches: lengths must be a flat list with one number for each sequence, not of shape {lengths.shape}."
+                f"{who}: lengths must be a flat list with one number for each sequence, not of shape {lengths.shape}."
             )
-        return counts("batches", "lengths", LoDTensor(lengths), len(lengths))
+        return counts(who, "lengths", LoDTensor(lengths), len(lengths))
     offsets = np.arange(len(lengths) + 1)
     for level in lengths._levels():
         offsets = level.offsets[offsets]

@@ -23,3 +23,9 @@ def test_a_few_words_give_the_same_pronunciations_on_cuda(cuda, example):
 def test_a_picture_that_has_nowhere_to_go_is_refused_before_training(example):
     done = example("g2p", "--picture", "missing/attention.png", fails=True)
     assert "a folder that exists" in done.stderr and not done.stdout
+
+
+def test_two_ranks_report_once_and_one_may_have_an_empty_share(example, mpiexec):
+    """The last batch of an epoch has one of the 129 pronunciations."""
+    printed = example("g2p", "--words", 137, launcher=mpiexec(2)).stdout
+    assert printed.count("training on 129 ") == printed.count("word error rate") == 1

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 import numpy as np
 from llvmlite import ir
 
+from .. import cores
 from ..once import once
 from .codegen.code import Code
 from .codegen.jit import Library, Native
@@ -174,7 +175,7 @@ class Pool:
             worker.join()
 
 
-_pool = Pool(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+_pool = Pool(len(cores()))
 
 
 def pool() -> Pool:
