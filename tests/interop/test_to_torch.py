@@ -302,3 +302,30 @@ def test_parameters_that_pytorch_would_not_train_are_reported():
         to_torch(lambda x: forgotten(x))(torch.ones(1, 2, requires_grad=True)).sum().backward()
     with pytest.raises(TypeError, match="accelerate"):
         to_torch(torch.nn.LSTM(2, 2))
+
+
+def test_kernels_run_on_pytorchs_threads_with_the_same_bits_also_after_a_fork_and_side_by_side(run_python):
+    printed = run_python("""
+        import multiprocessing, threading
+        from concurrent.futures import ThreadPoolExecutor
+        import torch, seqkit as sk
+
+        module, inputs = sk.interop.accelerate(torch.nn.LSTM(256, 256)), [torch.randn(40, n, 256) for n in (1, 9)]
+
+        def run(_=None):
+            xs = [x.detach().requires_grad_() for x in inputs]
+            ys = [module(x)[0] for x in xs]
+            return b"".join(each.detach().numpy().tobytes() for each in (*ys, *torch.autograd.grad(ys, xs, ys)))
+
+        results = set()
+        for count in (1, 3, 2):
+            torch.set_num_threads(count)
+            results.add(run())
+        print([thread.name for thread in threading.enumerate()])
+        with ThreadPoolExecutor(3) as threads:
+            results.update(threads.map(run, range(6)))
+        (child := multiprocessing.get_context("fork").Process(target=module, args=inputs[1:])).start()
+        child.join()
+        print(len(results), child.exitcode)
+        """)
+    assert printed.splitlines() == ["['MainThread']", "1 0"]

@@ -2,6 +2,9 @@
 
 The caller posts a job and then claims its tasks like any worker. No result therefore depends on a worker
 turning up: a forked child, or a second caller who finds the pool busy, just does all its own tasks.
+
+Inside another library's program, jobs can go to that library's OpenMP threads instead. Both kinds of worker spin
+while they wait, so two pools that take turns on the same cores slow each other.
 """
 
 import atexit
@@ -24,7 +27,7 @@ from .codegen.values import Val, intrinsic
 
 # The pool's state is one int64 array. Words that different threads write sit on different cache lines.
 _UNCLAIMED, _FINISHED, _BUSY = 0, 16, 32
-_TASK, _ARGUMENTS, _COUNT, _CLOSED, _THREADS, _ACQUIRE, _RELEASE = range(33, 40)
+_TASK, _ARGUMENTS, _COUNT, _CLOSED, _THREADS, _ACQUIRE, _RELEASE, _PARALLEL, _JOINED = range(33, 42)
 _WORKERS = 48  # from here, for each thread: whether it sleeps, and the lock that it sleeps on
 _SPINS = 1 << 15  # about a millisecond on Zen 3: long enough to bridge the Python between two kernels
 
@@ -91,6 +94,9 @@ def _generate(module: ir.Module, target: Target) -> None:
                     code.call(code.load(state, _ACQUIRE), code.load(state, _WORKERS + 2 * thread + 1), 1)
                 spins.set(0)
 
+    with Code(module, target, "join", 1) as join, _flushing_subnormals(join):
+        join.call(work, join.args[0], _atomic(join, "add", join.args[0], _JOINED, 1))
+
     with Code(module, target, "close", 1) as code:
         _atomic(code, "xchg", code.args[0], _CLOSED, 1)
         code.call(wake, code.args[0], code.load(code.args[0], _THREADS))
@@ -107,8 +113,13 @@ def _generate(module: ir.Module, target: Target) -> None:
             for word, value in ((_TASK, task), (_ARGUMENTS, arguments), (_COUNT, count), (_FINISHED, count * 0)):
                 code.store(value, state, word)
             _atomic(code, "xchg", state, _UNCLAIMED, count)
-            code.call(wake, state, count.at_most(code.load(state, _THREADS)))
-            code.call(work, state, 0)
+            parallel, threads = code.load(state, _PARALLEL), code.load(state, _THREADS)
+            with code.when(parallel.equals(0)):
+                code.call(wake, state, count.at_most(threads))
+                code.call(work, state, 0)
+            with code.when(~parallel.equals(0)):  # always the whole team, which OpenMP would otherwise rebuild
+                code.store(count * 0, state, _JOINED)
+                code.call(parallel, code.address_of(join), state, threads, 0)
             spins = code.variable(0)
             with code.loop(lambda: _atomic_load(code, state, _FINISHED) < count):
                 _pause(code, spins.get())
@@ -178,8 +189,32 @@ class Pool:
 _pool = Pool(len(cores()))
 
 
+class HostedPool(Pool):
+    """Within `with`, this thread's jobs go to an OpenMP team of `size`. `parallel` is the address of GOMP_parallel."""
+
+    def __init__(self, size: int, parallel: int) -> None:
+        super().__init__(size)
+        self._state[_THREADS], self._state[_PARALLEL] = size, parallel if size > 1 else 0
+
+    def _start(self) -> None:
+        pass
+
+    def __enter__(self) -> None:
+        _hosts.pools = (self, *_hosts.pools)
+
+    def __exit__(self, *_: object) -> None:
+        _hosts.pools = _hosts.pools[1:]
+
+
+class _Hosts(threading.local):
+    pools: tuple[Pool, ...] = ()
+
+
+_hosts = _Hosts()
+
+
 def pool() -> Pool:
-    return _pool
+    return _hosts.pools[0] if _hosts.pools else _pool
 
 
 def set_num_threads(count: int) -> None:
@@ -191,7 +226,7 @@ def set_num_threads(count: int) -> None:
 
 def share(work: int, least: int) -> int:
     """How many threads are worth using when each should get at least `least` of `work`."""
-    return max(1, min(_pool.size, work // least))
+    return max(1, min(pool().size, work // least))
 
 
 def small_tasks(work: int, least: int) -> int:

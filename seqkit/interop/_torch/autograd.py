@@ -13,6 +13,7 @@ from ..._core.parameter import Parameter, Statistic
 from ..._core.tensor import LoDTensor
 from . import ragged
 from .ragged import Form, Rows
+from .threads import their_threads
 
 THEIRS = (PackedSequence, Rows, torch.Tensor)
 
@@ -123,4 +124,5 @@ class _Node(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         _ = ctx.saved_tensors
-        return None, *ctx.call._gradients(cotangents)
+        with their_threads():
+            return None, *ctx.call._gradients(cotangents)

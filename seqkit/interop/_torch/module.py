@@ -10,6 +10,7 @@ from ..._core.parameter import Statistic
 from ...nn._layer import members_of
 from . import ragged
 from .autograd import THEIRS, Call, Loan, lend, replaced
+from .threads import their_threads
 
 
 class _Function(nn.Layer):
@@ -73,7 +74,8 @@ class Wrapper(torch.nn.Module):
     def _call(self, function: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._call)(function, inputs, options)
-        return Call(self._weights()).run(function, inputs, options)
+        with their_threads():
+            return Call(self._weights()).run(function, inputs, options)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self._call(self.seqkit_layer, inputs, options)

@@ -34,7 +34,6 @@ def exported(x: LoDTensor) -> Any:
 
 
 def _permuted(x: LoDTensor, order: np.ndarray) -> LoDTensor:
-    """Not `index_select`, which would wake PyTorch's threads to spin beside ours."""
     kernels, matrix = x._backend, x._data.reshape(x._shape[0], math.prod(x._shape[1:]))
     return x._wrap(kernels, kernels.gather(matrix, kernels.from_host(order)).reshape(x._shape))
 
