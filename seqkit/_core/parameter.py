@@ -15,7 +15,7 @@ Lender = Callable[["Parameter", LoDTensor], None]
 
 
 class Parameter(LoDTensor):
-    """A floating-point tensor that owns its storage and requires a gradient.
+    """A floating-point tensor, of the shape of `data` and with no LoD, that owns its storage and requires a gradient.
 
     Its values change only through `assign` and optimisers, which replace the storage and never write into it.
     An array from `numpy()` is therefore a snapshot, and the packed copies that products read can be cached.

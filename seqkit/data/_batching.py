@@ -64,6 +64,7 @@ def chunks(x: LoDTensor, size: int) -> Iterator[LoDTensor]:
     """Rows 0 to `size` of every innermost sequence, then the next `size`, and so on: for truncated back-propagation.
 
     A sequence that has ended stays in each chunk as an empty one, so a recurrent state can be passed on as it is.
+    From `x [T, ...]` of N sequences, each chunk is `[at most N * size, ...]`.
     """
     require_lod("chunks", x := as_tensor("chunks", x))
     size, level = whole_number("chunks", "size", size), x._levels()[-1]

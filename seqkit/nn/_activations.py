@@ -14,7 +14,7 @@ from ._layer import Layer
 class Activation(Layer):
     """The activation of this name: "relu", "leaky_relu", "sigmoid", "softplus", "tanh" or "identity".
 
-    `slope` is that of "leaky_relu" below 0, by default 0.01.
+    `slope` is that of "leaky_relu" below 0, by default 0.01. The result has the input's shape and LoD.
     """
 
     _makes_parameters = False
@@ -50,7 +50,7 @@ class PReLU(Layer):
 
 
 class Softmax(Layer):
-    """The softmax along `axis` of each row."""
+    """The softmax along `axis` of each row, with the input's shape and LoD."""
 
     _makes_parameters = False
 

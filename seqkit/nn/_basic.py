@@ -88,6 +88,7 @@ class Dropout(Layer):
     """In training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`.
 
     With `per_sequence`, all rows of an innermost sequence, and all steps of a block, share one mask.
+    The result has the input's shape and LoD.
     """
 
     _makes_parameters = False

@@ -189,14 +189,18 @@ class _Standard(Recurrent):
 
 
 class RNN(_Standard):
-    """A `Recurrent` of `RNNCell`s, with the state `h`. Also takes `bias=True` and `activation="tanh"`."""
+    """A `Recurrent` of `RNNCell`s. `x [T, D]` gives `[T, directions * H]`.
+
+    The state is `h [sequences, layers * directions * H]`. Also takes `bias=True` and `activation="tanh"`.
+    """
 
     _cell = RNNCell
 
 
 class LSTM(_Standard):
-    """A `Recurrent` of `LSTMCell`s, with the state `(h, c)`.
+    """A `Recurrent` of `LSTMCell`s. `x [T, D]` gives `[T, directions * H]`.
 
+    The state is `(h, c)`, each `[sequences, layers * directions * H]`.
     Also takes `bias=True`, `peepholes=False`, `gate_activation="sigmoid"`, `candidate_activation="tanh"` and
     `cell_activation="tanh"`.
     """
@@ -205,8 +209,9 @@ class LSTM(_Standard):
 
 
 class GRU(_Standard):
-    """A `Recurrent` of `GRUCell`s, with the state `h`.
+    """A `Recurrent` of `GRUCell`s. `x [T, D]` gives `[T, directions * H]`.
 
+    The state is `h [sequences, layers * directions * H]`.
     Also takes `bias=True`, `reset_after=True`, `gate_activation="sigmoid"` and `candidate_activation="tanh"`.
     """
 

@@ -43,7 +43,10 @@ class Add(_Join):
 
 
 class Concat(_Join):
-    """Any number of inputs joined along `axis`. The rows are axis 0, so the channels of images are axis 1."""
+    """Any number of inputs joined along `axis`. The rows are axis 0, so the channels of images are axis 1.
+
+    By default `[T, A]` and `[T, B]` give `[T, A + B]`.
+    """
 
     def __init__(self, axis: int = -1) -> None:
         self.axis = whole_number("Concat", "axis", axis, least=-math.inf)

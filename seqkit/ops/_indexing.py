@@ -55,7 +55,10 @@ def take_along_axis(x: LoDTensor, indices: LoDTensor, axis: int = -1) -> LoDTens
 
 
 def top_k(x: LoDTensor, k: int, axis: int = -1) -> tuple[LoDTensor, LoDTensor]:
-    """The `k` largest elements along `axis`, in descending order, and their int64 indices; the first among equals."""
+    """The `k` largest elements along `axis`, in descending order, and their int64 indices; the first among equals.
+
+    By default `[T, K]` gives two `[T, k]`.
+    """
     x = as_tensor("top_k", x)
     axis = axis_of("top_k", axis, x.ndim)
     refuse_moving_rows("top_k", x, axis)

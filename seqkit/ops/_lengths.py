@@ -64,7 +64,7 @@ def _concat(*xs: LoDTensor) -> LoDTensor:
 
 
 def sequence_expand(x: LoDTensor, y: LoDTensor, ref_level: int = -1) -> LoDTensor:
-    """Item i of `x`, as many times as the length of sequence i at level `ref_level` of `y`.
+    """Item i of `x [T, ...]`, as many times as the length of sequence i at level `ref_level` of `y`.
 
     The items are rows if `x` has no LoD, and the result then has none either. Otherwise they are its outermost
     sequences, and each copy is a sequence of its own.
@@ -117,7 +117,7 @@ def cut(x: LoDTensor, starts: np.ndarray, lengths: np.ndarray) -> LoDTensor:
 
 
 def sequence_reshape(x: LoDTensor, new_dim: int) -> LoDTensor:
-    """The same elements in rows `new_dim` wide. Each innermost sequence must fill a whole number of them."""
+    """`x [T, D]` as `[T * D / new_dim, new_dim]`. Each innermost sequence must fill a whole number of the new rows."""
     require_lod("sequence_reshape", x := as_tensor("sequence_reshape", x))
     return composite("sequence_reshape", _reshape, [x], whole_number("sequence_reshape", "new_dim", new_dim))
 

@@ -80,52 +80,52 @@ _where = Map(
 
 
 def sigmoid(x: LoDTensor) -> LoDTensor:
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`, with the shape and LoD of `x`."""
     return _sigmoid(x)
 
 
 def tanh(x: LoDTensor) -> LoDTensor:
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent, with the shape and LoD of `x`."""
     return _tanh(x)
 
 
 def relu(x: LoDTensor) -> LoDTensor:
-    """`max(x, 0)`, with gradient 0 at 0."""
+    """`max(x, 0)`, with the shape and LoD of `x`. The gradient at 0 is 0."""
     return _relu(x)
 
 
 def exp(x: LoDTensor) -> LoDTensor:
-    """`e ** x`."""
+    """`e ** x`, with the shape and LoD of `x`."""
     return _exp(x)
 
 
 def log(x: LoDTensor) -> LoDTensor:
-    """The natural logarithm."""
+    """The natural logarithm, with the shape and LoD of `x`."""
     return _log(x)
 
 
 def sqrt(x: LoDTensor) -> LoDTensor:
-    """The square root."""
+    """The square root, with the shape and LoD of `x`."""
     return _sqrt(x)
 
 
 def absolute(x: LoDTensor) -> LoDTensor:
-    """The absolute value, with gradient 0 at 0."""
+    """The absolute value, with the shape and LoD of `x`. The gradient at 0 is 0."""
     return _abs(x)
 
 
 def softplus(x: LoDTensor) -> LoDTensor:
-    """`log(1 + exp(x))`, without overflow."""
+    """`log(1 + exp(x))` without overflow, with the shape and LoD of `x`."""
     return _soft(x)
 
 
 def maximum(a: Any, b: Any) -> LoDTensor:
-    """The larger of two tensors or numbers; equals share the gradient."""
+    """The larger of two tensors or numbers, in their broadcast shape; equals share the gradient."""
     return _maximum(a, b)
 
 
 def minimum(a: Any, b: Any) -> LoDTensor:
-    """The smaller of two tensors or numbers; equals share the gradient."""
+    """The smaller of two tensors or numbers, in their broadcast shape; equals share the gradient."""
     return _minimum(a, b)
 
 
@@ -138,7 +138,7 @@ def clip(x: LoDTensor, min: Any = None, max: Any = None) -> LoDTensor:
 
 
 def where(condition: LoDTensor, a: Any, b: Any) -> LoDTensor:
-    """`a` where the boolean `condition` holds and `b` elsewhere. Either may be a number."""
+    """`a` where the boolean `condition` holds and `b` elsewhere, in their broadcast shape. Either may be a number."""
     condition = as_tensor("where", condition, (a, b))
     if condition.dtype != f.BOOL:
         raise TypeError(f"where: the condition must be boolean, such as `x > 0`, not {condition.dtype}.")

@@ -50,7 +50,10 @@ def _reduce(kind: str, x: LoDTensor, axes: list[int], keepdims: bool) -> LoDTens
 
 
 def sum(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
-    """The sum over `axis`, by default over everything. The LoD stays unless axis 0 is among them."""
+    """The sum over `axis`, by default over everything. The LoD stays unless axis 0 is among them.
+
+    Reduced axes leave the shape, or with `keepdims` stay with size 1.
+    """
     x = as_tensor("sum", x)
     if axis is None and not keepdims and mode.trace is None:
         return apply(dense.SumAll(), dense.summable(x))
@@ -58,14 +61,20 @@ def sum(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
 
 
 def mean(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
-    """The mean over `axis`, by default over everything. The mean of nothing is NaN."""
+    """The mean over `axis`, by default over everything. The mean of nothing is NaN.
+
+    Reduced axes leave the shape, or with `keepdims` stay with size 1.
+    """
     x = as_tensor("mean", x)
     axes = _axes("mean", x, axis)
     return sum(x, axis, keepdims) / float(math.prod(x.shape[each] for each in axes))
 
 
 def max(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
-    """The largest element along `axis`, by default of all. Equal largest ones share the gradient."""
+    """The largest element along `axis`, by default of all. Equal largest ones share the gradient.
+
+    Reduced axes leave the shape, or with `keepdims` stay with size 1.
+    """
     x = as_tensor("max", x)
     return _reduce("max", x, _axes("max", x, axis), keepdims)
 
@@ -76,7 +85,10 @@ def _columns(x: LoDTensor, axis: int) -> LoDTensor:
 
 
 def argmax(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
-    """The int64 index of the largest element along `axis`: the first among equals, and the first NaN if any."""
+    """The int64 index of the largest element along `axis`: the first among equals, and the first NaN if any.
+
+    That axis is dropped, so `[T, K]` gives `[T]`.
+    """
     x = as_tensor("argmax", x)
     axes = _axes("argmax", x, axis_of("argmax", axis, x.ndim))
     return _reduce("min", _column_if_best(x, _reduce("max", x, axes, True), _columns(x, axes[0])), axes, keepdims)
@@ -100,17 +112,17 @@ def _softmax(who: str, x: LoDTensor, axis: int, logarithm: bool) -> LoDTensor:
 
 
 def softmax(x: LoDTensor, axis: int = -1) -> LoDTensor:
-    """`exp(x)` scaled to add up to 1 along `axis`."""
+    """`exp(x)` scaled to add up to 1 along `axis`, with the shape and LoD of `x`."""
     return _softmax("softmax", x, axis, logarithm=False)
 
 
 def log_softmax(x: LoDTensor, axis: int = -1) -> LoDTensor:
-    """`log(softmax(x))`, without underflow."""
+    """`log(softmax(x))` without underflow, with the shape and LoD of `x`."""
     return _softmax("log_softmax", x, axis, logarithm=True)
 
 
 def logsumexp(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
-    """`log(sum(exp(x)))` along `axis`, without overflow."""
+    """`log(sum(exp(x)))` along `axis`, without overflow: `[T, K]` gives `[T]`, or with `keepdims` `[T, 1]`."""
     shifted, top, axes = _shifted("logsumexp", x, axis)
     total = _reduce("sum", exp(shifted), axes, keepdims)
     return log(total) + dense.reshape(top, total.shape)

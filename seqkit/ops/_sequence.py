@@ -27,7 +27,7 @@ _SCALED = {
 
 
 def sequence_pool(x: LoDTensor, pool_type: str, pad_value: float = 0.0) -> LoDTensor:
-    """One row for each innermost sequence of `x`, whose outer levels are kept; `pad_value` for an empty one.
+    """`[N, ...]`: a row for each innermost sequence of `x [T, ...]`, `pad_value` if it is empty. Outer levels stay.
 
     `pool_type` is "sum", "average", "sqrt" (the sum over the root of the length), "max", "first" or "last".
     Among equal maxima the first row takes the gradient.

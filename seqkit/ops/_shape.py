@@ -44,7 +44,10 @@ def reshape(x: LoDTensor, shape: Sequence[int] | int) -> LoDTensor:
 
 
 def transpose(x: LoDTensor, axes: Sequence[int] | None = None) -> LoDTensor:
-    """`x` with its axes permuted, by default reversed. The row axis of sequences must stay first."""
+    """`x` with its axes permuted, by default reversed. The row axis of sequences must stay first.
+
+    `[T, A, B]` with the axes `(0, 2, 1)` gives `[T, B, A]`.
+    """
     x = as_tensor("transpose", x)
     order = tuple(reversed(range(x.ndim))) if axes is None else tuple(axis_of("transpose", a, x.ndim) for a in axes)
     if sorted(order) != list(range(x.ndim)):
@@ -79,7 +82,10 @@ def _tensors(who: str, xs: Any) -> list[LoDTensor]:
 
 
 def concat(xs: Sequence[LoDTensor], axis: int = -1) -> LoDTensor:
-    """Tensors joined along `axis`. On axis 0, batches of sequences join into one batch."""
+    """Tensors joined along `axis`. On axis 0, batches of sequences join into one batch.
+
+    By default `[T, A]` and `[T, B]` give `[T, A + B]`.
+    """
     tensors = _tensors("concat", xs)
     axis = axis_of("concat", axis, min(x.ndim for x in tensors))
     if axis:
@@ -101,7 +107,10 @@ def stack(xs: Sequence[LoDTensor], axis: int = 0) -> LoDTensor:
 
 
 def split(x: LoDTensor, parts: int | Sequence[int], axis: int = -1) -> list[LoDTensor]:
-    """`x` cut along `axis` into a number of equal parts, or into parts of the listed sizes."""
+    """`x` cut along `axis` into a number of equal parts, or into parts of the listed sizes.
+
+    By default `split(x [T, 4H], 4)` gives four `[T, H]`, each with the LoD of `x`.
+    """
     x = as_tensor("split", x)
     axis = axis_of("split", axis, x.ndim)
     refuse_moving_rows("split", x, axis)

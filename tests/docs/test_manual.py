@@ -15,6 +15,8 @@ def code_in(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs_in_order(page, tmp_path, monkeypatch):
+    if "import torch" in code_in(page):
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     exec(compile(code_in(page), str(page), "exec"), names := {"__name__": "manual"})
     assert "sk" in names
