@@ -12,11 +12,11 @@ from seqkit_kernels.segments import Segments
 from . import ops
 from ._core import lod
 from ._core.arguments import number, whole_number
-from ._core.mode import user_line
+from ._core.errors import bad_type, bad_value
+from ._core.nested import replaced, tensors_in
 from ._core.tensor import LoDTensor, constant
 from ._primitives import dense, rules
 from ._primitives.indexing import take, take_rows
-from .nn._samples import as_inputs, tensors_in
 
 
 class _Choices(NamedTuple):
@@ -52,7 +52,7 @@ def beam_search(
     Returns int64 tokens `[T]` with two levels (hypotheses per source, tokens per hypothesis), and scores
     `[hypotheses, 1]` with the first of them. Scores have gradients; if you need none, use `sk.no_grad()`.
     """
-    who, state = "beam_search", _mapped(as_inputs, state)
+    who, state = "beam_search", replaced(state, np.ndarray, LoDTensor)
     beam_size, max_steps = whole_number(who, "beam_size", beam_size), whole_number(who, "max_steps", max_steps)
     end = None if end is None else whole_number(who, "end", end, least=0)
     length_penalty, count = number(who, "length_penalty", length_penalty), _count(state)
@@ -77,20 +77,20 @@ def beam_search(
         if done.all():
             break
         sources, nodes, tokens, totals = (each[~done] for each in (sources, nodes, choices.tokens, choices.totals))
-        state = _mapped(partial(take, indices=choices.parents[~done]), state)
+        state = replaced(state, LoDTensor, partial(take, indices=choices.parents[~done]))
     return _ranked(history, *map(np.concatenate, zip(*leaves, strict=True)), count=count, length_penalty=length_penalty)
 
 
 def _count(state: Any) -> int:
     tensors = list(tensors_in(state))
     if any(x._trace for x in tensors):
-        raise ValueError(
-            f"beam_search reads scores to choose its next step, so it cannot run in a block ({user_line()}). "
+        raise bad_value(
+            "beam_search reads scores to choose its next step, so it cannot run in a block. "
             "Call it outside, or generate greedily with DynamicRNN(max_steps=n)."
         )
     sizes = [len(x) if x.shape else None for x in tensors]
     if len(set(sizes)) != 1 or sizes[0] is None:
-        raise ValueError(
+        raise bad_value(
             f"beam_search: the state needs tensors that all have one row or one sequence for each source, "
             f"but their len()s are {sizes}. Keep whatever all sources share out of it."
         )
@@ -99,15 +99,18 @@ def _count(state: Any) -> int:
 
 def _checked_step(result: Any, count: int, end: int | None) -> tuple[LoDTensor, Any]:
     if not (isinstance(result, tuple | list) and len(result) == 2):
-        raise TypeError(f"beam_search: step must return (log_probs, state), not {type(result).__name__}.")
-    log_probs, state = dense.floating(dense.as_tensor("beam_search", result[0])), _mapped(as_inputs, result[1])
+        raise bad_type(f"beam_search: step must return (log_probs, state), not {type(result).__name__}.")
+    log_probs, state = (
+        dense.floating(dense.as_tensor("beam_search", result[0])),
+        replaced(result[1], np.ndarray, LoDTensor),
+    )
     if log_probs.ndim != 2 or log_probs.shape[0] != count or _count(state) != count:
-        raise ValueError(
+        raise bad_value(
             f"beam_search: for {count} hypotheses, step must return log_probs [{count}, V] and a state for each, "
             f"not {rules.show(log_probs.shape)} and a state for {_count(state)}."
         )
     if end is not None and end >= log_probs.shape[1]:
-        raise ValueError(f"beam_search: end is {end}, but step scores only {log_probs.shape[1]} tokens.")
+        raise bad_value(f"beam_search: end is {end}, but step scores only {log_probs.shape[1]} tokens.")
     return log_probs.with_lengths(None), state
 
 
@@ -128,15 +131,6 @@ def _choose(
     return _Choices(
         best // max(width, 1), tokens.numpy().ravel()[best], totals[best], take(ops.reshape(scores, -1), best)
     )
-
-
-def _mapped(function: Callable[[Any], LoDTensor], state: Any) -> Any:
-    """`state` with `function` applied to each tensor or array in it."""
-    if isinstance(state, dict):
-        return {key: _mapped(function, value) for key, value in state.items()}
-    if isinstance(state, tuple | list):
-        return getattr(state, "_make", type(state))(_mapped(function, item) for item in state)
-    return function(state) if isinstance(state, LoDTensor | np.ndarray) else state
 
 
 def _ranked(

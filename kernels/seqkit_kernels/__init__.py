@@ -15,8 +15,6 @@ def get_backend(device: str) -> Backend:
 
     Raises RuntimeError for a device that this machine lacks.
     """
-    if device not in DEVICES:
-        raise ValueError(f"there is no device {device!r}; the devices are {', '.join(map(repr, DEVICES))}.")
     if device == "cpu":
         from .cpu.backend import CpuBackend
 
@@ -25,7 +23,7 @@ def get_backend(device: str) -> Backend:
     from .cuda.cupy_driver import CupyDriver
     from .cuda.emulator import Emulator
 
-    return cast(Backend, CudaBackend(CupyDriver() if device == "cuda" else Emulator()))
+    return cast(Backend, CudaBackend({"cuda": CupyDriver, "cuda-emulator": Emulator}[device]()))
 
 
 def hardware() -> list[str]:

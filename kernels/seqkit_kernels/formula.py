@@ -50,7 +50,7 @@ def cast(x: Expr, dtype: np.dtype) -> Expr:
     return Expr("cast", (x,), dtype)
 
 
-exp, log, sqrt, tanh, sigmoid = map(_operator, ("exp", "log", "sqrt", "tanh", "sigmoid"))
+absolute, exp, log, sqrt, tanh, sigmoid = map(_operator, ("abs", "exp", "log", "sqrt", "tanh", "sigmoid"))
 equal, not_equal = _operator("eq"), _operator("ne")
 maximum, minimum = _operator("max"), _operator("min")  # NaN if either operand is
 select = _operator("select")  # select(condition, if_true, if_false)

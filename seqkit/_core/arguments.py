@@ -5,33 +5,35 @@ from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from .errors import bad_type, bad_value
+
 
 def whole_number(who: str, name: str, value: Any, least: float = 1) -> int:
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
-        raise TypeError(f"{who}: {name} must be an integer, not {value!r}.")
+        raise bad_type(f"{who}: {name} must be an integer, not {value!r}.")
     if int(value) < least:
-        raise ValueError(f"{who}: {name} must be at least {least}, not {value}.")
+        raise bad_value(f"{who}: {name} must be at least {least}, not {value}.")
     return int(value)
 
 
 def number(who: str, name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
     if not isinstance(value, Real):
-        raise TypeError(f"{who}: {name} must be a number, not {value!r}.")
+        raise bad_type(f"{who}: {name} must be a number, not {value!r}.")
     if not low <= float(value) <= high:
-        raise ValueError(f"{who}: {name} must be between {low} and {high}, not {value}.")
+        raise bad_value(f"{who}: {name} must be between {low} and {high}, not {value}.")
     return float(value)
 
 
 def one_of(who: str, name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{who}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise bad_value(f"{who}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 
 def axis_of(who: str, axis: Any, ndim: int) -> int:
     """`axis` counted from the front."""
     if not -ndim <= whole_number(who, "axis", axis, least=-math.inf) < ndim:
-        raise ValueError(f"{who}: there is no axis {axis} in a tensor with {ndim} axes.")
+        raise bad_value(f"{who}: there is no axis {axis} in a tensor with {ndim} axes.")
     return int(axis) % ndim
 
 
@@ -39,11 +41,11 @@ def pair(who: str, name: str, value: Any, least: int = 1) -> tuple[int, int]:
     """Two whole numbers, from those or from one for both."""
     both = value if isinstance(value, tuple | list) else (value, value)
     if len(both) != 2:
-        raise ValueError(f"{who}: {name} must be one integer or two, not {value!r}.")
+        raise bad_value(f"{who}: {name} must be one integer or two, not {value!r}.")
     return whole_number(who, name, both[0], least), whole_number(who, name, both[1], least)
 
 
 def token_list(who: str, name: str, tokens: Any) -> list[int]:
     if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
-        raise TypeError(f"{who}: {name} must be a list of integers, not {tokens!r}.")
+        raise bad_type(f"{who}: {name} must be a list of integers, not {tokens!r}.")
     return [whole_number(who, f"each of {name}", token, least=-math.inf) for token in tokens]

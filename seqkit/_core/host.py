@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from . import lod
+from .errors import bad_type, bad_value
 from .mode import FLOAT32, FLOAT64, mode
 
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, and 13 managed memory
@@ -12,8 +13,10 @@ _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned hos
 
 def as_dtype(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
+    if dtype.kind in "SU":
+        raise bad_type(f"LoDTensor: dtype {dtype} is text. Give each token an integer id, for nn.Embedding to look up.")
     if dtype.kind not in "biu" and dtype.newbyteorder("=") not in (FLOAT32, FLOAT64):
-        raise TypeError(f"LoDTensor: dtype {dtype} is not supported; use float32, float64, an integer type or bool.")
+        raise bad_type(f"LoDTensor: dtype {dtype} is not supported; use float32, float64, an integer type or bool.")
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
@@ -23,11 +26,11 @@ def as_array(data: Any) -> np.ndarray:
         return data
     try:
         array = np.asarray(data)
-    except ValueError as error:
+    except ValueError:
         if not isinstance(data, list | tuple):
             raise
-        raise ValueError(
-            f"LoDTensor: {error} For sequences of different lengths use LoDTensor.from_sequences."
+        raise bad_value(
+            "LoDTensor: these lists differ in length. For a list of sequences use LoDTensor.from_sequences."
         ) from None
     if array is not data and array.dtype == FLOAT64 and _is_python_numbers(data):
         return array.astype(mode.float)
@@ -36,9 +39,9 @@ def as_array(data: Any) -> np.ndarray:
 
 def dlpack_device(array: Any) -> str:
     if not hasattr(array, "__dlpack_device__"):
-        raise TypeError(f"LoDTensor.from_dlpack: a {type(array).__name__} has no DLPack; use LoDTensor(data, lengths).")
+        raise bad_type(f"LoDTensor.from_dlpack: a {type(array).__name__} has no DLPack; use LoDTensor(data, lengths).")
     if (kind := array.__dlpack_device__()[0]) not in _DLPACK_DEVICES:
-        raise ValueError(f"LoDTensor.from_dlpack: DLPack's device {kind!r} is not the CPU or CUDA; move the array.")
+        raise bad_value(f"LoDTensor.from_dlpack: DLPack's device {kind!r} is not the CPU or CUDA; move the array.")
     return _DLPACK_DEVICES[kind]
 
 
@@ -54,7 +57,7 @@ def exactly(who: str, name: str, value: Any, dtype: np.dtype) -> None:
     """Refuses a number, or numbers, that an integer or boolean `dtype` would change."""
     given, low, high = np.asarray(value), *((0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max))
     if not all(low <= number <= high and number == int(number) for number in given.ravel().tolist()):
-        raise ValueError(f"{who}: {name} is {given}, which the tensor's dtype, {dtype}, cannot hold.")
+        raise bad_value(f"{who}: {name} is {given}, which the tensor's dtype, {dtype}, cannot hold.")
 
 
 def _is_python_numbers(data: Any) -> bool:
@@ -66,11 +69,11 @@ def _is_python_numbers(data: Any) -> bool:
 def flatten_sequences(nested: Any) -> tuple[np.ndarray, list[list[int]]]:
     """Rows and lengths. The innermost sequences are arrays, or else lists of numbers."""
     if not isinstance(nested, list | tuple):
-        raise TypeError(f"LoDTensor.from_sequences takes a list of sequences, not {type(nested).__name__}.")
+        raise bad_type(f"LoDTensor.from_sequences takes a list of sequences, not {type(nested).__name__}.")
     items, lengths = list(nested), []
     while True:
         if not all(hasattr(item, "__len__") and getattr(item, "ndim", 1) for item in items):
-            raise ValueError(
+            raise bad_value(
                 "LoDTensor.from_sequences: every sequence must be an array or a list, equally deeply nested."
             )
         lengths.append([len(item) for item in items])
@@ -78,16 +81,16 @@ def flatten_sequences(nested: Any) -> tuple[np.ndarray, list[list[int]]]:
         if not any(hasattr(child, "__len__") for item in lists for child in item):
             break
         if len(lists) != len(items):
-            raise ValueError("LoDTensor.from_sequences: arrays and lists of sequences are mixed at one level.")
+            raise bad_value("LoDTensor.from_sequences: arrays and lists of sequences are mixed at one level.")
         items = [child for item in items for child in item]
     arrays = [as_array(item) for item in items]
     arrays = [a for a in arrays if len(a)] or sorted(arrays, key=np.ndim)[-1:] or [np.empty(0, mode.float)]
     dtypes, shapes = {a.dtype for a in arrays}, {a.shape[1:] for a in arrays}
     if len(shapes) > 1:
-        raise ValueError(f"LoDTensor.from_sequences: rows must all have one shape, but there are {sorted(shapes)}.")
+        raise bad_value(f"LoDTensor.from_sequences: rows must all have one shape, but there are {sorted(shapes)}.")
     floats = [dtype for dtype in dtypes if dtype.kind == "f"]
     if len(floats) > 1:
-        raise ValueError("LoDTensor.from_sequences: some sequences are float32 and some float64; convert them first.")
+        raise bad_value("LoDTensor.from_sequences: some sequences are float32 and some float64; convert them first.")
     return np.concatenate(arrays, dtype=floats[0] if floats else None), lengths
 
 
@@ -102,7 +105,7 @@ def unpad(padded: np.ndarray, lengths: Any) -> np.ndarray:
     """The rows `padded[i, :lengths[i]]`, one sequence after another."""
     levels = lod.integer_levels("lengths", lengths) or [np.empty(0, np.int64)]
     if padded.ndim < 2 or len(levels[-1]) != len(padded) or levels[-1].max(initial=0) > padded.shape[1]:
-        raise ValueError(
+        raise bad_value(
             f"LoDTensor.from_padded: {len(levels[-1])} sequences of up to {levels[-1].max(initial=0)} rows do not fit "
             f"an array of shape {padded.shape}; it must be [sequences, padded length, ...]."
         )

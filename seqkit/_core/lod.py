@@ -10,6 +10,8 @@ import numpy as np
 
 from seqkit_kernels.segments import Segments
 
+from .errors import bad_type, bad_value
+
 _SHORT = 512
 
 
@@ -86,18 +88,19 @@ def from_lengths(lengths: Any, shape: tuple[int, ...]) -> LoD | None:
             return _one_sequence(length)
     vectors = integer_levels("lengths", lengths)
     if vectors and not shape:
-        raise ValueError("LoDTensor: 0-d data has no rows for lengths to divide; give it a row axis.")
+        raise bad_value("LoDTensor: 0-d data has no rows for lengths to divide; give it a row axis.")
     levels: list[Segments] = []
     for number in reversed(range(len(vectors))):
         vector, total = vectors[number], levels[0].count if levels else shape[0]
         if len(vector) and (least := np.minimum.reduce(vector)) < 0:
-            raise ValueError(f"LoDTensor: sequence {vector.argmin()} at level {number} has negative length {least}.")
+            raise bad_value(f"LoDTensor: sequence {vector.argmin()} at level {number} has negative length {least}.")
         level = Segments(vector)
         if level.total != total or np.minimum.reduce(level.offsets) < 0:  # an overflowing sum turns negative first
             counted = f"level {number + 1} has {total} sequences" if levels else f"the data has {total} rows"
-            raise ValueError(
+            raise bad_value(
                 f"LoDTensor: the lengths at level {number} add up to {sum(vector.tolist())}, but {counted}. "
-                "Give lengths, outermost level first; for offsets use LoDTensor.from_offsets."
+                "Give lengths, outermost level first. For offsets use LoDTensor.from_offsets, and for a padded array "
+                "LoDTensor.from_padded."
             )
         levels.insert(0, level)
     return from_levels(tuple(levels))
@@ -108,23 +111,23 @@ def offsets_to_lengths(offsets: Any) -> list[np.ndarray]:
     for number, vector in enumerate(vectors):
         if len(vector) == 0 or vector[0] != 0 or (vector[1:] < vector[:-1]).any():
             shown = np.array2string(vector, threshold=16, separator=", ")
-            raise ValueError(f"LoDTensor: offsets must start at 0 and never decrease, but level {number} is {shown}.")
+            raise bad_value(f"LoDTensor: offsets must start at 0 and never decrease, but level {number} is {shown}.")
     return [np.diff(vector) for vector in vectors]
 
 
 def integer_levels(what: str, levels: Any) -> list[np.ndarray]:
     """Fresh int64 vectors from a list of levels, or from one flat level."""
     if not hasattr(levels, "__len__") or isinstance(levels, str | bytes | dict | set):
-        raise TypeError(f"LoDTensor: {what} must be a list of integers or a list of such lists, not {levels!r}.")
+        raise bad_type(f"LoDTensor: {what} must be a list of integers or a list of such lists, not {levels!r}.")
     flat = not hasattr(levels[0], "__len__") if len(levels) else isinstance(levels, np.ndarray)
     if flat and isinstance(levels, list | tuple) and not {list, tuple}.isdisjoint(map(type, levels)):
-        raise ValueError(f"LoDTensor: {what} must be all integers, or else one list for each level, not {levels}.")
+        raise bad_value(f"LoDTensor: {what} must be all integers, or else one list for each level, not {levels}.")
     vectors = []
     for number, level in enumerate([levels] if flat else levels):
         vector = np.array(level)
         whole = vector.dtype.kind == "f" and ((vector == np.floor(vector)) & (abs(vector) < 2**53)).all()
         if vector.ndim != 1 or not (whole or vector.dtype.kind in "iu"):
             shown = np.array2string(vector, threshold=16, separator=", ")
-            raise ValueError(f"LoDTensor: the {what} at level {number} must be a flat list of integers, not {shown}.")
+            raise bad_value(f"LoDTensor: the {what} at level {number} must be a flat list of integers, not {shown}.")
         vectors.append(vector.astype(np.int64, copy=False))
     return vectors

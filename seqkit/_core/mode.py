@@ -1,10 +1,7 @@
 """Settings that last for a `with` block, separately in each thread."""
 
-import sys
 import threading
 from contextlib import ContextDecorator
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -56,12 +53,3 @@ def fast_math() -> using:
     A backward pass follows the setting at the time that it runs. On the CPU nothing changes.
     """
     return using(fast=True)
-
-
-def user_line() -> str:
-    """The file and line of the nearest caller outside seqkit."""
-    package = Path(__file__).parents[1]
-    frame: FrameType | None = sys._getframe()
-    while frame and (package in (file := Path(frame.f_code.co_filename)).parents or file.name == "contextlib.py"):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else "an unknown line"

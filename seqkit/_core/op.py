@@ -10,6 +10,7 @@ from seqkit_kernels.backend import Backend, Shape
 from seqkit_kernels.formula import Formula, cast
 
 from . import tape
+from .errors import bad_value
 from .mode import FLOAT32, FLOAT64, mode
 from .tensor import LoDTensor
 
@@ -89,7 +90,7 @@ def common_backend(op: Op, inputs: Sequence[LoDTensor]) -> Backend:
     backend = inputs[0]._backend
     for x in inputs:
         if x._backend is not backend:
-            raise ValueError(
+            raise bad_value(
                 f"{op.name}: one tensor is on the device {backend.name!r} and another on {x.device!r}. "
                 "Move a tensor with x.to(device), or a layer with layer.to(device)."
             )

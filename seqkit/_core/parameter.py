@@ -8,6 +8,7 @@ import numpy as np
 from seqkit_kernels.backend import Array, Backend, Packed
 
 from . import host
+from .errors import bad_type
 from .tensor import LoDTensor
 
 Lender = Callable[["Parameter", LoDTensor], None]
@@ -30,7 +31,7 @@ class Parameter(LoDTensor):
     def __init__(self, data: Any, *, requires_grad: bool = True, device: str | None = None) -> None:
         array = np.array(host.as_array(data), order="C")
         if array.dtype.kind != "f":
-            raise TypeError(f"Parameter: the values must be float32 or float64, not {array.dtype}.")
+            raise bad_type(f"Parameter: the values must be float32 or float64, not {array.dtype}.")
         array.flags.writeable = False
         super().__init__(array, requires_grad=requires_grad, device=device)
         self._lender, self._packings, self._version = None, {}, 0

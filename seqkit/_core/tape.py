@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from seqkit_kernels.formula import COMBINE
 
+from .errors import bad_value
 from .mode import using
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def record(name: str, rule: Rule, inputs: Sequence[LoDTensor], outputs: Sequence
 
 
 def _refuse_second_derivative(_: LoDTensor) -> Sequence[LoDTensor]:
-    raise ValueError(
+    raise bad_value(
         "backward: this result was computed from a gradient, and second derivatives are not supported. "
         "Use x.grad.detach() to treat the gradient as a constant."
     )
@@ -125,7 +126,7 @@ def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:
             entry = heapq.heappop(queue)[1]
             for parameter, version in entry.versions:
                 if parameter._version != version:
-                    raise ValueError(
+                    raise bad_value(
                         f"backward: a parameter of shape {parameter.shape} has changed since {entry.name} used it. "
                         "Call backward() before the optimiser's step() or assign(), or run the forward pass again."
                     )

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from seqkit_kernels import get_backend
 from seqkit_kernels.backend import Array, Backend, Packed, Shape
 
 from . import host, lod, tape
+from .devices import backend_for
+from .errors import bad_type, bad_value
 from .mode import mode
 
 ROWS = -1
@@ -30,7 +31,6 @@ class LoDTensor:
     """
 
     __slots__ = ("__weakref__", "_backend", "_data", "_dtype", "_edge", "_lod", "_shape")
-    __array_ufunc__ = None  # makes `array + tensor` use our operator
     _version: int | None = None  # counts a parameter's changes
     _trace: Any = None  # the block that a symbol belongs to
 
@@ -68,7 +68,7 @@ class LoDTensor:
         if isinstance(data, LoDTensor):
             lengths, device = data.recursive_sequence_lengths() if lengths is None else lengths, device or data.device
         array = host.as_array(data)
-        self._backend = get_backend(device or "cpu")
+        self._backend = backend_for(device or "cpu")
         self._data, self._shape, self._dtype = self._backend.from_host(array), array.shape, array.dtype
         self._lod, self._edge = lod.from_lengths(lengths, array.shape), None
         if requires_grad:
@@ -111,7 +111,7 @@ class LoDTensor:
     @staticmethod
     def from_dlpack(array: Any, lengths: Any = None, *, requires_grad: bool = False) -> LoDTensor:
         """From any library's array `[rows, ...]`, on the CPU or a GPU. It stays there, uncopied if it is contiguous."""
-        backend = get_backend(host.dlpack_device(array))
+        backend = backend_for(host.dlpack_device(array))
         host.as_dtype((data := backend.from_dlpack(array)).dtype)
         x = LoDTensor._wrap(backend, data, lod.from_lengths(lengths, data.shape))
         x.requires_grad = requires_grad
@@ -145,7 +145,7 @@ class LoDTensor:
         """The only element, as a Python number."""
         array = self.numpy()
         if array.size != 1:
-            raise ValueError(f"a tensor of shape {self.shape} is not a single number; reduce it, or use .numpy().")
+            raise bad_value(f"a tensor of shape {self.shape} is not a single number; reduce it, or use .numpy().")
         return array.item()
 
     def _levels(self) -> tuple[Any, ...]:
@@ -162,7 +162,7 @@ class LoDTensor:
     def to_sequences(self) -> list[Any]:
         """Nested lists with a NumPy array for each innermost sequence."""
         if not self._levels():
-            raise ValueError("to_sequences: this tensor has no LoD; use .numpy(), or give it one with .with_lengths().")
+            raise bad_value("to_sequences: this tensor has no LoD; use .numpy(), or give it one with .with_lengths().")
         return host.nest_sequences(self.numpy(), self.lod())
 
     def with_lengths(self, lengths: Any) -> LoDTensor:
@@ -171,7 +171,7 @@ class LoDTensor:
 
     def to(self, device: str) -> LoDTensor:
         """This tensor on "cpu", "cuda" or "cuda-emulator". Gradients flow back to where it came from."""
-        return self._moved(get_backend(device))
+        return self._moved(backend_for(device))
 
     def _moved(self, backend: Backend) -> LoDTensor:
         source = self._backend
@@ -190,9 +190,9 @@ class LoDTensor:
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if self._edge is not None and self._leaf() is None:
-            raise ValueError("requires_grad cannot be set on the result of an op; call .detach() first.")
+            raise bad_value("requires_grad cannot be set on the result of an op; call .detach() first.")
         if wanted and self._data.dtype.kind != "f":
-            raise TypeError(f"only float32 and float64 tensors can have gradients, and this one is {self.dtype}.")
+            raise bad_type(f"only float32 and float64 tensors can have gradients, and this one is {self.dtype}.")
         self._edge = (self._edge or (tape.Leaf(self._lod), 0)) if wanted else None
 
     def _leaf(self) -> tape.Leaf | None:
@@ -213,7 +213,7 @@ class LoDTensor:
         if leaf is not None:
             leaf.grad = None if value is None else tape.as_gradient(self._matching("grad", value), leaf.lods[0])
         elif value is not None:
-            raise ValueError("grad can be set only on a tensor that was made with requires_grad=True.")
+            raise bad_value("grad can be set only on a tensor that was made with requires_grad=True.")
 
     def zero_grad(self) -> None:
         """Forget the accumulated gradient."""
@@ -223,14 +223,14 @@ class LoDTensor:
         """A copy of `value` with this tensor's dtype and device. It must have this tensor's shape, and no other LoD."""
         if isinstance(value, LoDTensor):
             if value._lod and self._lod and (problem := lod.difference(self._levels(), value._levels())):
-                raise ValueError(f"{what}: the LoD must be this tensor's, but {problem}.")
+                raise bad_value(f"{what}: the LoD must be this tensor's, but {problem}.")
             if (value._backend, value._dtype, value._shape) == (self._backend, self._dtype, self._shape):
                 return self._wrap(self._backend, self._backend.broadcast(value._data, self._shape))
         array = np.asarray(value)
         if array.shape != self.shape:
-            raise ValueError(f"{what}: expected an array of shape {self.shape}, but got {array.shape}.")
+            raise bad_value(f"{what}: expected an array of shape {self.shape}, but got {array.shape}.")
         if array.dtype.kind not in "biuf":
-            raise TypeError(f"{what}: expected real numbers, but got {array.dtype}.")
+            raise bad_type(f"{what}: expected real numbers, but got {array.dtype}.")
         return self._wrap(self._backend, self._backend.from_host(np.array(array, self.dtype, order="C")))
 
     def backward(self, cotangent: Any = None) -> None:
@@ -240,14 +240,12 @@ class LoDTensor:
         """
         size = math.prod(self._data.shape)
         if self._edge is None:
-            raise ValueError(
+            raise bad_value(
                 "backward: this tensor depends on nothing that requires a gradient. Was it computed under "
                 "sk.no_grad(), or from tensors made without requires_grad=True?"
             )
         if cotangent is None and size != 1:
-            raise ValueError(
-                f"backward: a tensor of shape {self.shape} needs a cotangent; or take ops.sum or ops.mean."
-            )
+            raise bad_value(f"backward: a tensor of shape {self.shape} needs a cotangent; or take ops.sum or ops.mean.")
         if cotangent is None:
             tape.backward(self._edge, constant(np.ones(self._shape, self._dtype), self._dtype, self))
         else:
@@ -256,11 +254,14 @@ class LoDTensor:
     def __len__(self) -> int:
         """The number of outermost sequences, or of rows if there is no LoD."""
         if not self._data.shape:
-            raise TypeError("a 0-d tensor has no len(); use .item().")
+            raise bad_type("a 0-d tensor has no len(); use .item().")
         return self._lod.levels[0].count if self._lod else self._shape[0]
 
     def __iter__(self) -> Iterator[LoDTensor]:
         return (self[i] for i in range(len(self)))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise bad_type("a LoDTensor never changes. Make a new one with ops.where() or ops.concat().")
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -276,7 +277,7 @@ class LoDTensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False and self.device != "cpu":
-            raise ValueError(f"a tensor on {self.device!r} cannot become a NumPy array without a copy.")
+            raise bad_value(f"a tensor on {self.device!r} cannot become a NumPy array without a copy.")
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:

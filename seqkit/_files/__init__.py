@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .._core.errors import bad_type, bad_value
 from . import checkpoint, container, tensors
 from .atomic import PathLike, checked_path
 
@@ -18,7 +19,7 @@ def save(path: PathLike, model: Any, optimizer: Any = None) -> None:
     elif optimizer is None:
         container.write(path, tensors.capture(model))
     else:
-        raise TypeError("save: an optimiser is saved with its model, not with LoDTensors.")
+        raise bad_type("save: an optimiser is saved with its model, not with LoDTensors.")
 
 
 def load(path: PathLike, model: Any = None, optimizer: Any = None, strict: bool = True) -> Any:
@@ -31,8 +32,8 @@ def load(path: PathLike, model: Any = None, optimizer: Any = None, strict: bool 
     who, contents = f"load({str(path)!r})", container.read(path)
     if contents.kind == checkpoint.KIND:
         if model is None:
-            raise ValueError(f"{who}: this is a checkpoint; pass the model to load it into, as in load(path, model).")
+            raise bad_value(f"{who}: this is a checkpoint; pass the model to load it into, as in load(path, model).")
         return checkpoint.restore(who, contents, model, optimizer, strict)
     if model is not None or optimizer is not None:
-        raise ValueError(f"{who}: this file holds LoDTensors, not a model; read them with x = load(path).")
+        raise bad_value(f"{who}: this file holds LoDTensors, not a model; read them with x = load(path).")
     return tensors.restore(who, contents)

@@ -6,12 +6,14 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from .._core.errors import bad_type, bad_value
+
 PathLike = str | os.PathLike[str]
 
 
 def checked_path(who: str, path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{who}: the path must be a string or a Path, not {type(path).__name__}; check the order.")
+        raise bad_type(f"{who}: the path must be a string or a Path, not {type(path).__name__}; check the order.")
     return Path(path)
 
 
@@ -21,7 +23,7 @@ def replace_file(path: Path, content: bytes) -> None:
     partial = target.parent / f".seqkit-{uuid.uuid4().hex}.partial"
     try:
         if target.exists() and not target.is_file():
-            raise ValueError(f"cannot save to {str(path)!r}, which is a folder or a device; name a file.")
+            raise bad_value(f"cannot save to {str(path)!r}, which is a folder or a device; name a file.")
         with partial.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, partial)

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._core import seeding
 from .._core.arguments import whole_number
+from .._core.errors import bad_value, cause
 from ..nn._layer import Layer, members_of, owner_of, unchanged_on_error
 from . import optimizer as optimizers
 from .container import Contents, parsing
@@ -75,8 +76,8 @@ def _build(who: str, model: Layer, shapes: _Shapes, state: dict[str, np.ndarray]
             try:
                 layer._build(shapes[name] or ())
             except (TypeError, ValueError) as error:
-                raise ValueError(
-                    f"{who}: it does not fit the layer {name or type(layer).__name__!r}: {error}"
+                raise bad_value(
+                    f"{who}: it does not fit the layer {name or type(layer).__name__!r}: {cause(error)}"
                 ) from error
     for name, parameter in model._named_parameters().items():
         if name in state and name not in existing and layers[owner_of(name, layers)]._dtype is None:
@@ -87,12 +88,12 @@ def _check_fit(who: str, model: Layer, shapes: _Shapes, state: dict[str, np.ndar
     parameters, layers = model._named_parameters(), model._layers()
     for name, parameter in parameters.items():
         if name in state and state[name].shape != parameter.shape:
-            raise ValueError(f"{who}: {name} has shape {state[name].shape} there, but {parameter.shape} in the model.")
+            raise bad_value(f"{who}: {name} has shape {state[name].shape} there, but {parameter.shape} in the model.")
     unbuilt = [name for name, layer in layers.items() if layer._has_yet_to_build()]
     missing = [name for name in parameters if name not in state] + [name for name in unbuilt if name not in shapes]
     unexpected = [name for name in state if name not in parameters and owner_of(name, layers) not in unbuilt]
     if strict and (missing or unexpected):
-        raise ValueError(
+        raise bad_value(
             f"{who}: it does not fit the model. Missing from the file: {missing}; unexpected in it: {unexpected}. "
             "strict=False skips them."
         )

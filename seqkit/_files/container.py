@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from .._core.errors import bad_value, cause
 from .atomic import replace_file
 
 VERSION = 1
@@ -35,19 +36,19 @@ def read(path: Path) -> Contents:
     try:
         stored = safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
-        cause = "truncated or damaged" if first_of_header in (b"{", b"") else "not a safetensors file"
-        raise ValueError(f"{who}: this is {cause} ({error}).") from None
+        problem = "truncated or damaged" if first_of_header in (b"{", b"") else "not a safetensors file"
+        raise bad_value(f"{who}: this is {problem} ({error}).") from None
     with stored:
         metadata = stored.metadata() or {}
         if "seqkit" not in metadata:
-            raise ValueError(
+            raise bad_value(
                 f"{who}: this safetensors file was not written by seqkit. Convert PyTorch's layers with "
                 "sk.interop.from_torch, or pass named arrays to layer.load_state_dict."
             )
         with parsing(who):
             version = int(metadata["format_version"])
         if not 1 <= version <= VERSION:
-            raise ValueError(
+            raise bad_value(
                 f"{who}: this file has format version {version}, and this seqkit reads up to {VERSION}. "
                 "It was written by a newer seqkit; upgrade to read it."
             )
@@ -61,4 +62,4 @@ def parsing(who: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        raise ValueError(f"{who}: this file is damaged ({type(error).__name__}: {error}).") from error
+        raise bad_value(f"{who}: this file is damaged ({type(error).__name__}: {cause(error)}).") from error

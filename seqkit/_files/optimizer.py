@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels import get_backend
-
 from .. import optim
 from .._core.arguments import whole_number
+from .._core.devices import backend_for
+from .._core.errors import bad_type, bad_value
 from .._core.parameter import Parameter
 from ..nn._layer import Layer
 from ..optim._optimizers import Optimizer, State
@@ -20,11 +20,11 @@ PREFIX = "__optimizer__."
 def _names(who: str, optimizer: Any, parameters: dict[str, Parameter]) -> dict[str, Parameter]:
     """The optimiser's parameters, under the model's names for them."""
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"{who}: the optimizer must be one of seqkit.optim's, not {type(optimizer).__name__}.")
+        raise bad_type(f"{who}: the optimizer must be one of seqkit.optim's, not {type(optimizer).__name__}.")
     trained = set(map(id, optimizer._model.parameters()))
     named = {name: parameter for name, parameter in parameters.items() if id(parameter) in trained}
     if len(named) < len(trained):
-        raise ValueError(
+        raise bad_value(
             f"{who}: the optimiser trains {len(trained) - len(named)} parameters that are not in the model. "
             "Pass the model that it was made with."
         )
@@ -51,7 +51,7 @@ def prepare(
     named, header = _names(who, optimizer, parameters), contents.header.get("optimizer")
     if header is None:
         if strict:
-            raise ValueError(f"{who}: it was saved without an optimiser. Leave that out, or pass strict=False.")
+            raise bad_value(f"{who}: it was saved without an optimiser. Leave that out, or pass strict=False.")
         return lambda: None
     with parsing(who):
         saved = getattr(optim, header["kind"])(Layer(), **header["arguments"])
@@ -64,15 +64,15 @@ def prepare(
         if any(
             moment.shape != contents.arrays[name].shape for name, (_, moments) in found.items() for moment in moments
         ):
-            raise ValueError("a moment has another shape than its parameter")
+            raise bad_value("a moment has another shape than its parameter")
     if saved._kind != optimizer._kind:
-        raise ValueError(f"{who}: it holds the state of the optimiser {saved._kind}, not of {optimizer._kind}.")
+        raise bad_value(f"{who}: it holds the state of the optimiser {saved._kind}, not of {optimizer._kind}.")
     if strict and (others := [name for name in found if name not in named]):
-        raise ValueError(
+        raise bad_value(
             f"{who}: its optimiser also trained {others}, which this one does not; strict=False skips them."
         )
     settings["_states"] = {  # the first step moves them to their parameters' device
-        id(named[name]): State(named[name], get_backend("cpu"), moments, steps)
+        id(named[name]): State(named[name], backend_for("cpu"), moments, steps)
         for name, (steps, moments) in found.items()
         if name in named
     }

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels import get_backend
 from seqkit_kernels.segments import Segments
 
 from .._core import lod
+from .._core.devices import backend_for
+from .._core.errors import bad_value, cause
 from .._core.lod import SymbolicLoD
-from .._core.mode import user_line, using
+from .._core.mode import using
 from .._core.op import Op, Spec, apply
 from .._core.tensor import ROWS, LoDTensor, has_rows
 
@@ -32,25 +33,27 @@ class Composite(Op):
         try:
             return self.function(*inputs, *self.options)
         except ValueError as error:
-            raise ValueError(f"{error} (In a block, which numbers sequences in the order that it runs them.)") from None
+            raise bad_value(
+                f"{cause(error)} (In a block, which numbers sequences in the order that it runs them.)"
+            ) from None
 
     def infer(self, *inputs: LoDTensor) -> Spec:
         """Runs the function on an empty batch, so that its checks and its shape rule are written only once."""
         if not has_rows(inputs[0]):
-            raise ValueError(f"{self.who}: in a block, the first input must be a step value ({user_line()}).")
+            raise bad_value(f"{self.who}: in a block, the first input must be a step value.")
         levels: dict[SymbolicLoD, Segments] = {}
 
         def stand_in(x: LoDTensor) -> LoDTensor:
             outers = [x._lod.outer(depth + 1) for depth in range(x._lod.depth)] if x._lod else []
             structure = lod.from_levels(tuple(levels.setdefault(o, Segments(np.empty(0, np.int64))) for o in outers))
             data = np.zeros([max(size, 0) for size in x._shape], x._dtype)
-            return LoDTensor._wrap(get_backend("cpu"), data, structure)
+            return LoDTensor._wrap(backend_for("cpu"), data, structure)
 
         try:
             with using(trace=None, recording=False, device=None):
                 y = self.function(*map(stand_in, inputs), *self.options)
         except ValueError as error:
-            raise ValueError(f"{error} (In a block, {user_line()}, where step values count as 0 rows.)") from None
+            raise bad_value(f"{cause(error)} (In a block, where step values count as 0 rows.)") from None
         structure = None
         if y._lod:
             static = any(each.static for each in levels)  # even if it varies, it can be as large as a static input

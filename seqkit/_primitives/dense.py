@@ -16,6 +16,7 @@ from seqkit_kernels import formula as f
 from seqkit_kernels.backend import Array, Backend, Shape
 from seqkit_kernels.formula import Formula
 
+from .._core.errors import bad_type
 from .._core.mode import mode
 from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of, widened
 from .._core.tensor import LoDTensor, constant
@@ -35,7 +36,13 @@ class Map(Op):
         self._name, self.formula, self.differentiable = name, Formula(function), any(gradients)
         self._gradients = [rule and Map(f"{name} gradient", rule) for rule in gradients]
         self._needed = {i for rule in self._gradients if rule for i in rule.formula.uses}
-        self._dtype = cache(lambda dtypes: self.formula.result_dtypes(dtypes)[0])
+        self._dtype = cache(self._result_dtype)
+
+    def _result_dtype(self, dtypes: tuple[np.dtype, ...]) -> np.dtype:
+        try:
+            return self.formula.result_dtypes(dtypes)[0]
+        except TypeError as error:
+            raise bad_type(f"{self._name}: {error}. Put comparisons in brackets, as in (x > 0) & (x < 1).") from None
 
     @property
     def name(self) -> str:
@@ -78,7 +85,10 @@ def as_tensor(name: str, x: Any, peers: Sequence[Any] = ()) -> LoDTensor:
     if isinstance(x, LoDTensor):
         return x
     if not isinstance(x, np.ndarray | np.generic | list | tuple | int | float):
-        raise TypeError(f"{name}: expected a LoDTensor, an array or a number, not {type(x).__name__}.")
+        raise bad_type(
+            f"{name}: expected a LoDTensor, a NumPy array or a number, not {type(x).__name__}. "
+            "Make a tensor with sk.LoDTensor(data, lengths)."
+        )
     return LoDTensor(x, device=next((peer.device for peer in peers if isinstance(peer, LoDTensor)), None))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from seqkit_kernels.backend import Backend, Shape
 
 from .._core import host, tape
+from .._core.errors import bad_type, bad_value
 from .._core.mode import mode
 from .._core.op import Gradients, Op, Spec, apply, common_backend
 from .._core.tensor import ROWS, LoDTensor, has_rows
@@ -69,7 +70,7 @@ class Function:
     def __call__(self, *inputs: Any) -> Any:
         name = type(self).__name__
         if not inputs:
-            raise TypeError(f"{name} needs at least one input.")
+            raise bad_type(f"{name} needs at least one input.")
         tensors = as_tensors(name, *inputs)
         traced = mode.trace is not None and mode.trace.owner(tensors) is not None
         stepping = next((i for i, x in enumerate(tensors) if has_rows(x)), 0)
@@ -130,12 +131,12 @@ class CallFunction(Op):
         outputs = [_tensor(backend, y, structure) for y in _several(self.function.forward(ctx, *map(_native, inputs)))]
         got = [(y.shape, y.dtype) for y in outputs]
         if self.rows_from is not None and got != (expected := [spec[:2] for spec in self.infer(*inputs)]):
-            raise ValueError(
+            raise bad_value(
                 f"{self.name}.forward returned {got}, but its block expects {expected}. Define output_shapes(); "
                 "in a block, outputs have the dtype of the first floating-point input."
             )
         if rows is not None and any(y.shape[:1] != (rows,) for y in outputs):
-            raise ValueError(
+            raise bad_value(
                 f"{self.name}.forward must return {rows} rows, but the shapes are {[y.shape for y in outputs]}. "
                 "Set per_sequence = True on the class for one row per sequence."
             )
@@ -148,7 +149,7 @@ class CallFunction(Op):
         filled = [_tensor(backend, np.zeros(*y)) if dy is None else dy for dy, y in zip(dys, outputs, strict=True)]
         gradients = _several(self.function.backward(ctx, *map(_native, filled)))
         if len(gradients) != len(inputs):
-            raise ValueError(f"{self.name}.backward returned {len(gradients)} gradients for {len(inputs)} inputs.")
+            raise bad_value(f"{self.name}.backward returned {len(gradients)} gradients for {len(inputs)} inputs.")
         return [
             x._matching(
                 f"{self.name}.backward, for an input {rules.show(x.shape)}",

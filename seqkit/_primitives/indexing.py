@@ -12,6 +12,7 @@ from seqkit_kernels.formula import INT64
 from seqkit_kernels.segments import Segments
 
 from .._core import lod
+from .._core.errors import bad_index, bad_type
 from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
 from .._core.tensor import LoDTensor, constant
 from .dense import Broadcast, add, astype, reshape
@@ -40,12 +41,15 @@ class CheckIds(Op):
         return ids._data
 
     def error(self, index: int) -> IndexError:
-        return IndexError(f"{self.who}: id {index} is out of range; ids must be at least 0 and below {self.bound}.")
+        return bad_index(
+            f"{self.who}: id {index} is out of range; ids must be at least 0 and below {self.bound}. "
+            "The table or the logits need an entry for every id, 0 included."
+        )
 
 
 def checked_ids(who: str, ids: LoDTensor, bound: int) -> LoDTensor:
     if ids._dtype.kind not in "iu" and 0 not in ids._shape:  # an empty list has no dtype of its own
-        raise TypeError(f"{who}: ids must be integers, not {ids._dtype}; convert them with .astype('int64').")
+        raise bad_type(f"{who}: ids must be integers, not {ids._dtype}; convert them with .astype('int64').")
     return apply(CheckIds(who, bound), astype(ids, INT64))
 
 

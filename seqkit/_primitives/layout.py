@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from seqkit_kernels.backend import Array, Backend, Shape
 
 from .._core import lod
+from .._core.errors import bad_value
 from .._core.op import Gradients, Op, Saved, Spec, apply
 from .._core.tensor import LoDTensor
 from . import rules
@@ -60,7 +61,7 @@ class Concat(Op):
         rules.check_floats("concat", xs)
         if len({resized(x._shape, self.axis, 0) for x in xs}) > 1 or any(x.ndim != xs[0].ndim for x in xs):
             shapes = ", ".join(rules.show(x._shape) for x in xs)
-            raise ValueError(f"concat: the shapes {shapes} must be equal except on axis {self.axis}.")
+            raise bad_value(f"concat: the shapes {shapes} must be equal except on axis {self.axis}.")
         for x in xs:
             rules.keeps_sequences_apart("concat", x, self.axis)
         shape = resized(xs[0]._shape, self.axis, sum(x._shape[self.axis] for x in xs))

@@ -7,7 +7,8 @@ from typing import Any
 
 from seqkit_kernels.backend import Array, Backend
 
-from .._core.mode import mode, user_line
+from .._core.errors import bad_value
+from .._core.mode import mode
 from .._core.op import Gradients, Op, Saved, Spec, apply
 from .._core.tensor import ROWS, LoDTensor, has_rows
 from . import rules
@@ -27,12 +28,12 @@ class MatMul(Op):
     def infer(self, x: LoDTensor, weight: LoDTensor, *addend: LoDTensor) -> Spec:
         depth, width = weight._shape[::-1] if self.transposed else weight._shape
         if ROWS in weight._shape:
-            raise ValueError(
-                f"matmul: a step value on the right would mix the sequences of a block ({user_line()}). "
+            raise bad_value(
+                "matmul: a step value on the right would mix the sequences of a block. "
                 "Put it on the left, or use sequence_pool(a * b, 'sum') for a sum over a sequence's rows."
             )
         if x._shape[-1] != depth:
-            raise ValueError(
+            raise bad_value(
                 f"matmul: cannot multiply {rules.show(x._shape)} by {rules.show(weight._shape)}; "
                 f"the left side has {x._shape[-1]} columns, so the right side needs as many rows."
             )

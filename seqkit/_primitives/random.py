@@ -11,7 +11,7 @@ import numpy as np
 from seqkit_kernels import formula as f
 
 from .._core import seeding
-from .._core.mode import user_line
+from .._core.errors import bad_value
 from .._core.tensor import LoDTensor, constant, has_rows
 from .dense import Map, row_shaped
 from .sequence import expand, lengths, positions
@@ -37,7 +37,7 @@ def outermost_keys(x: LoDTensor, every_step: bool = True) -> LoDTensor:
     if x._trace is None:
         return mix(constant(seeding.next_key(), f.INT64, x), constant(np.arange(len(x))[:, None], f.INT64, x))
     if not has_rows(x):
-        raise ValueError(f"a cell cannot draw at random for a parameter ({user_line()}); draw for its input or state.")
+        raise bad_value("a cell cannot draw at random for a parameter; draw for its input or state.")
     return x._trace.fresh_keys(every_step)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from seqkit_kernels.backend import Shape
 
 from .._core import lod
-from .._core.mode import user_line
+from .._core.errors import bad_value
 from .._core.tensor import ROWS, LoDTensor, has_rows
 
 
@@ -21,7 +21,7 @@ def with_rows(shape: Shape, x: LoDTensor) -> Shape:
 
 def check_floats(name: str, xs: Sequence[LoDTensor]) -> None:
     if len({x._dtype for x in xs if x._dtype.kind == "f"}) > 1:
-        raise ValueError(
+        raise bad_value(
             f"{name}: float32 and float64 cannot be mixed. Convert a tensor with .astype('float32'), "
             "or a layer with .to(dtype='float64'); NumPy's arrays are float64 unless told otherwise."
         )
@@ -29,8 +29,8 @@ def check_floats(name: str, xs: Sequence[LoDTensor]) -> None:
 
 def keeps_sequences_apart(name: str, x: LoDTensor, axis: int) -> None:
     if axis == 0 and x._shape[:1] == (ROWS,):
-        raise ValueError(
-            f"{name} along axis 0 would mix the sequences of a block ({user_line()}). Name another axis, "
+        raise bad_value(
+            f"{name} along axis 0 would mix the sequences of a block. Name another axis, "
             "use a sequence op such as sequence_pool, or apply it to the block's output."
         )
 
@@ -41,18 +41,18 @@ def common_lod(name: str, xs: Sequence[LoDTensor]) -> Any:
     for other in lods[1:]:
         if isinstance(other, lod.LoD) and isinstance(lods[0], lod.LoD):
             if other is not lods[0] and (problem := lod.difference(lods[0].levels, other.levels)):
-                raise ValueError(f"{name}: the operands' LoDs differ: {problem}. Use .with_lengths() if that is meant.")
+                raise bad_value(f"{name}: the operands' LoDs differ: {problem}. Use .with_lengths() if that is meant.")
         elif (other.depth if other else 0) != (lods[0].depth if lods[0] else 0):
-            raise ValueError(
-                f"{name}: the operands have different numbers of LoD levels in this block ({user_line()}). "
+            raise bad_value(
+                f"{name}: the operands have different numbers of LoD levels in this block. "
                 "Repeat the shallower one with sequence_expand_as, or reduce the deeper one with sequence_pool."
             )
     return lods[0] if lods else None
 
 
 def misaligned_capture(name: str, shape: Shape) -> ValueError:
-    return ValueError(
-        f"{name}: a captured tensor of shape {show(shape)} cannot line up with the rows of a block ({user_line()}), "
+    return bad_value(
+        f"{name}: a captured tensor of shape {show(shape)} cannot line up with the rows of a block, "
         "which are reordered and dwindle. Pass it through rnn.static_input() or rnn.step_input()."
     )
 
@@ -73,4 +73,4 @@ def broadcast_shape(name: str, xs: Sequence[LoDTensor]) -> Shape:
         problem = "is not possible; from the last axis back, sizes must be equal or 1"
     else:
         return result
-    raise ValueError(f"{name}: broadcasting {' with '.join(map(show, shapes))} {problem}.")
+    raise bad_value(f"{name}: broadcasting {' with '.join(map(show, shapes))} {problem}.")

@@ -11,7 +11,7 @@ from seqkit_kernels import formula as f
 from seqkit_kernels.backend import Array, Backend
 
 from .._core import lod
-from .._core.mode import user_line
+from .._core.errors import bad_type, bad_value
 from .._core.op import Gradients, Op, Saved, Spec, apply
 from .._core.tensor import ROWS, LoDTensor
 from . import rules
@@ -20,9 +20,13 @@ from .dense import Map, astype, row_shaped
 
 def require_lod(who: str, x: LoDTensor) -> None:
     if x._lod is None:
-        where = f"one row per sequence in this block ({user_line()})" if x._trace else "no LoD"
-        fix = "Use a static input or a nested step input." if x._trace else "Give it one: sk.LoDTensor(data, lengths)."
-        raise ValueError(f"{who} works on sequences, but this tensor has {where}. {fix}")
+        problem = (
+            "one row per sequence in this block. Give it a static input or a nested step input; or, for a single "
+            "step of a recurrence, use a cell such as nn.LSTMCell."
+            if x._trace
+            else "no LoD. Give it one: sk.LoDTensor(data, lengths), or sk.LoDTensor.from_padded(array, lengths)."
+        )
+        raise bad_value(f"{who} works on sequences, but this tensor has {problem}")
 
 
 def require_paired(who: str, a: LoDTensor, b: LoDTensor) -> None:
@@ -31,15 +35,15 @@ def require_paired(who: str, a: LoDTensor, b: LoDTensor) -> None:
     problem = lod.difference(ours, theirs) if ours or theirs else None
     if problem or first.count != second.count:
         problem = f"outside those, {problem}" if problem else f"one has {first.count} and the other {second.count}"
-        raise ValueError(f"{who}: the inputs' innermost sequences must pair up, but {problem}.")
+        raise bad_value(f"{who}: the inputs' innermost sequences must pair up, but {problem}.")
 
 
 def require_integers(who: str, name: str, x: LoDTensor) -> None:
     """One for each row."""
     if x._dtype.kind not in "iu" and 0 not in x._shape:  # an empty list has no dtype of its own
-        raise TypeError(f"{who}: {name} must hold integers, not {x._dtype}; convert it with .astype('int64').")
+        raise bad_type(f"{who}: {name} must hold integers, not {x._dtype}; convert it with .astype('int64').")
     if not x._shape or x._shape[1:] not in ((), (1,)):
-        raise ValueError(f"{who}: {name} must be [rows] or [rows, 1], not {rules.show(x._shape)}.")
+        raise bad_value(f"{who}: {name} must be [rows] or [rows, 1], not {rules.show(x._shape)}.")
 
 
 def token_column(who: str, name: str, x: LoDTensor) -> LoDTensor:
@@ -55,9 +59,9 @@ def counts(who: str, name: str, x: LoDTensor, sequences: int) -> np.ndarray:
     require_integers(who, name, x)
     values = x.numpy().astype(np.int64).ravel()
     if len(values) != sequences:
-        raise ValueError(f"{who}: {name} has {len(values)} entries, but there are {sequences} sequences.")
+        raise bad_value(f"{who}: {name} has {len(values)} entries, but there are {sequences} sequences.")
     if values.min(initial=0) < 0:
-        raise ValueError(f"{who}: {name} cannot be negative, but is {values.min()} for sequence {values.argmin()}.")
+        raise bad_value(f"{who}: {name} cannot be negative, but is {values.min()} for sequence {values.argmin()}.")
     return values
 
 
@@ -121,12 +125,12 @@ class Expand(Op):
     def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
         if x._trace or like._trace:
             if (x._lod.depth if x._lod else 0) != like._lod.depth - 1 or x._shape[0] != ROWS:
-                raise ValueError(
-                    f"sequence_expand_as: in a block, x must be a step value with one LoD level fewer than y "
-                    f"({user_line()}). Pass a captured tensor through rnn.static_input()."
+                raise bad_value(
+                    "sequence_expand_as: in a block, x must be a step value with one LoD level fewer than y. "
+                    "Pass a captured tensor through rnn.static_input()."
                 )
         elif x._shape[0] != (count := like._lod.levels[-1].count):
-            raise ValueError(f"sequence_expand_as: x has {x._shape[0]} rows, but y has {count} sequences to fill.")
+            raise bad_value(f"sequence_expand_as: x has {x._shape[0]} rows, but y has {count} sequences to fill.")
         return Spec((like._shape[0], *x._shape[1:]), x._dtype, like._lod)
 
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor, like: LoDTensor) -> Array:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from seqkit_kernels.backend import Backend, Shape
 from seqkit_kernels.formula import BOOL, INT64
 
+from .._core.errors import bad_type, bad_value
 from .._core.lod import SymbolicLoD
-from .._core.mode import mode, user_line
+from .._core.mode import mode
 from .._core.op import Spec
 from .._core.tensor import ROWS, LoDTensor, constant, has_rows
 from .._primitives import dense, random, rules
@@ -70,7 +71,10 @@ class Builder(Trace):
     def per_row(self, who: str, y: Any) -> Symbol:
         """`y` as a value with rows. A captured tensor qualifies if it has a single row, which is then repeated."""
         if not isinstance(y, LoDTensor):
-            raise TypeError(f"{who} takes LoDTensors, not {type(y).__name__} ({user_line()}).")
+            raise bad_type(
+                f"{who} takes LoDTensors, not {type(y).__name__}. Pass outputs as separate arguments, and give each "
+                "part of a state such as (h, c) a memory of its own."
+            )
         symbol = self.adopt(y)
         if has_rows(symbol):
             return symbol
@@ -82,18 +86,19 @@ class Builder(Trace):
         value = self.per_row(who, new)
         if (value.shape, value.dtype, value._lod) != (memory.shape, memory.dtype, None):
             extra = " with a LoD, which sequence_pool would remove" if value._lod else ""
-            raise ValueError(
+            raise bad_value(
                 f"{who}: the memory is {memory.dtype} {rules.show(memory.shape)}, but its next value is "
-                f"{value.dtype} {rules.show(value.shape)}{extra} ({user_line()}). An update keeps shape and dtype."
+                f"{value.dtype} {rules.show(value.shape)}{extra}. "
+                "An update keeps shape and dtype: declare the memory like its next value, or convert that."
             )
         self.updates[memory._number] = value
 
     def stop_when(self, condition: Any) -> None:
         value = self.per_row("DynamicRNN.stop_when", condition)
         if value.dtype != BOOL or value._lod or value.shape[1:] not in ((), (1,)):
-            raise ValueError(
+            raise bad_value(
                 f"DynamicRNN.stop_when: the condition must be one boolean per sequence, such as `token == end`, "
-                f"not {value.dtype} {rules.show(value.shape)} ({user_line()})."
+                f"not {value.dtype} {rules.show(value.shape)}."
             )
         value = self.adopt(dense.row_shaped(value, (1,)))
         self.stop = [self.adopt(self.stop[0] | value) if self.stop else value]

@@ -5,6 +5,7 @@ from typing import Any
 
 from seqkit_kernels.backend import Shape
 
+from .._core.errors import bad_value
 from .._core.mode import mode, using
 from .._core.op import apply, widened
 from .._core.tensor import LoDTensor, zero
@@ -58,7 +59,7 @@ def initial_state(who: str, state: Any, x: LoDTensor, width: int) -> LoDTensor |
         return None
     state, per_sequence = as_tensor(who, state, [x]), lengths(x)
     if state.shape != (per_sequence.shape[0], width):
-        raise ValueError(
+        raise bad_value(
             f"{who}: an initial state must be {rules.show((per_sequence.shape[0], width))}, one row for each "
             f"innermost sequence of the input, not {rules.show(state.shape)}."
         )

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels import get_backend
 from seqkit_kernels.formula import INT64
 
 from .._core import lod
 from .._core.arguments import whole_number
-from .._core.mode import mode, user_line, using
+from .._core.devices import backend_for
+from .._core.errors import bad_type, bad_value
+from .._core.mode import mode, using
 from .._core.op import apply, widened
 from .._core.tensor import LoDTensor, constant, has_rows, zero
 from .._primitives import random
@@ -43,7 +44,7 @@ class DynamicRNN:
 
     def __init__(self, *, reverse: bool = False, max_steps: int | None = None, path: str = "auto") -> None:
         if max_steps is not None and reverse:
-            raise ValueError("DynamicRNN: reverse=True needs a step input to walk back through, so not max_steps.")
+            raise bad_value("DynamicRNN: reverse=True needs a step input to walk back through, so not max_steps.")
         self._max_steps = None if max_steps is None else whole_number("DynamicRNN", "max_steps", max_steps, least=0)
         self._reverse, self.path = bool(reverse), path
         self._builder: Builder | None = None
@@ -63,8 +64,8 @@ class DynamicRNN:
     def block(self) -> Iterator[None]:
         """The body of this `with` statement is one step."""
         if self._builder is not None or self._traced is not None:
-            raise ValueError("DynamicRNN.block: a DynamicRNN has one block; make a new DynamicRNN for each batch.")
-        backend = get_backend("cpu") if mode.trace is None else mode.trace.backend
+            raise bad_value("DynamicRNN.block: a DynamicRNN has one block; make a new DynamicRNN for each batch.")
+        backend = backend_for("cpu") if mode.trace is None else mode.trace.backend
         self._builder = builder = Builder(backend, generating=self._max_steps is not None)
         self._steps: list[LoDTensor] = []
         self._statics: list[LoDTensor] = []
@@ -87,10 +88,10 @@ class DynamicRNN:
         """Item t of each running sequence of `x`: one row each, or a sub-sequence each if `x` has several levels."""
         builder, x = self._inside("step_input"), self._from_outside("step_input", x)
         if self._max_steps is not None:
-            raise ValueError("DynamicRNN.step_input: a block with max_steps generates; drop one or the other.")
+            raise bad_value("DynamicRNN.step_input: a block with max_steps generates; drop one or the other.")
         if x._lod is None:
-            raise ValueError(
-                f"DynamicRNN.step_input: this tensor has no LoD to step through ({user_line()}). "
+            raise bad_value(
+                "DynamicRNN.step_input: this tensor has no LoD to step through. "
                 "Make it with sk.LoDTensor(data, lengths), or use static_input() if it has one row per sequence."
             )
         self._declare(self._steps, x)
@@ -116,16 +117,18 @@ class DynamicRNN:
         builder = self._inside("memory")
         sizes = None if shape is None else [shape] if isinstance(shape, int | np.integer) else shape
         row_shape = None if sizes is None else tuple(whole_number("DynamicRNN.memory", "shape", n) for n in sizes)
+        if isinstance(init, int) or (isinstance(init, list | tuple) and len(init) == 1 and type(init[0]) is int):
+            raise bad_type(f"DynamicRNN.memory: the first argument is init. For zeros write memory(shape={init}).")
         if init is not None:
             init = self._from_outside("memory", init)
             if row_shape not in (None, init.shape[1:]) or (init._trace and init._lod):
-                raise ValueError(
+                raise bad_value(
                     f"DynamicRNN.memory: init must have one row per sequence, and shape, if given, must be its "
-                    f"row shape {list(init.shape[1:])} ({user_line()})."
+                    f"row shape {list(init.shape[1:])}."
                 )
             row_shape, init = init.shape[1:], init._alias(None, init._edge) if init._lod else init
         elif row_shape is None:
-            raise ValueError("DynamicRNN.memory: give init=, with one row per sequence, or shape=, such as [128].")
+            raise bad_value("DynamicRNN.memory: give init=, with one row per sequence, or shape=, such as [128].")
         else:
             dtype = next((x.dtype for x in self._steps if x.dtype.kind == "f"), mode.float)
             init = zero(dtype, builder.backend)
@@ -139,7 +142,7 @@ class DynamicRNN:
         builder = self._inside("update_memory")
         memory = builder.memories[self._find("update_memory", old, builder.memories, "rnn.memory() returned")]
         if memory._number in builder.updates or (self._max_steps is not None and memory is builder.memories[0]):
-            raise ValueError(f"DynamicRNN.update_memory: this memory has its next value already ({user_line()}).")
+            raise bad_value("DynamicRNN.update_memory: this memory has its next value already.")
         builder.update("DynamicRNN.update_memory", memory, new)
 
     def output(self, *ys: LoDTensor) -> None:
@@ -156,7 +159,7 @@ class DynamicRNN:
         """While generating, end each sequence after the step at which its boolean `[rows, 1]` condition holds."""
         builder = self._inside("stop_when")
         if self._max_steps is None:
-            raise ValueError("DynamicRNN.stop_when is for generating: use DynamicRNN(max_steps=n) and no step input.")
+            raise bad_value("DynamicRNN.stop_when is for generating: use DynamicRNN(max_steps=n) and no step input.")
         builder.stop_when(condition)
 
     @property
@@ -168,7 +171,7 @@ class DynamicRNN:
         """The output, or a tuple of them: every step's value, under the outermost level of the step input."""
         outputs = self._run()[: len(self._outputs)]
         if not outputs:
-            raise ValueError("DynamicRNN: the block never called rnn.output(); for last states use rnn.final(memory).")
+            raise bad_value("DynamicRNN: the block never called rnn.output(); for last states use rnn.final(memory).")
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def final(self, memory: LoDTensor) -> LoDTensor:
@@ -190,29 +193,27 @@ class DynamicRNN:
 
     def _inside(self, method: str) -> Builder:
         if self._builder is None or mode.trace is not self._builder:
-            raise ValueError(f"DynamicRNN.{method} must be used directly inside `with rnn.block():` ({user_line()}).")
+            raise bad_value(f"DynamicRNN.{method} must be used directly inside `with rnn.block():`.")
         return self._builder
 
     def _finished(self) -> Traced:
         if self._traced is None:
-            raise ValueError(f"DynamicRNN: results exist only after `with rnn.block():` has ended ({user_line()}).")
+            raise bad_value("DynamicRNN: results exist only after `with rnn.block():` has ended; call this below it.")
         return self._traced
 
     def _from_outside(self, method: str, x: Any) -> LoDTensor:
         x = widened(as_tensor(f"DynamicRNN.{method}", x, self._batch_inputs()))
         if x._trace is self._builder or not x.shape or (x._trace and not has_rows(x)):
-            raise ValueError(
-                f"DynamicRNN.{method} takes a tensor with rows that was computed outside this block ({user_line()})."
-            )
+            raise bad_value(f"DynamicRNN.{method} takes a tensor with rows that was computed outside this block.")
         return x
 
     def _declare(self, group: list[LoDTensor], x: LoDTensor) -> None:
         group.append(x)
         traces = {each._trace for each in self._batch_inputs()}
         if len(traces) > 1:
-            raise ValueError(
-                f"DynamicRNN: in a block inside a block, every input and init must be a value of the enclosing "
-                f"block ({user_line()}). Pass this one through the enclosing block's static_input()."
+            raise bad_value(
+                "DynamicRNN: in a block inside a block, every input and init must be a value of the enclosing "
+                "block. Pass this one through the enclosing block's static_input()."
             )
         if traces == {None}:
             self._inside("block").backend = self._batch_inputs()[0]._backend
@@ -225,18 +226,18 @@ class DynamicRNN:
         for index, candidate in enumerate(among):
             if candidate is x:
                 return index
-        raise ValueError(f"DynamicRNN.{method}: expected the very tensor that {described} ({user_line()}).")
+        raise bad_value(f"DynamicRNN.{method}: expected the very tensor that {described}.")
 
     def _check_complete(self, builder: Builder) -> None:
         if not (self._steps if self._max_steps is None else self._batch_inputs()):
-            raise ValueError(
+            raise bad_value(
                 "DynamicRNN: nothing defines the batch. Call rnn.step_input(x); or, to generate, give max_steps "
                 "and either a static input or a memory with init=."
             )
         for number, memory in enumerate(builder.memories[self._max_steps is not None :]):
             if memory._number not in builder.updates:
-                raise ValueError(
-                    f"DynamicRNN: memory {number} of the block ({user_line()}) is never updated. "
+                raise bad_value(
+                    f"DynamicRNN: memory {number} of the block is never updated. "
                     "Call rnn.update_memory(old, new), or use static_input() for a value that stays the same."
                 )
 
@@ -245,9 +246,7 @@ class DynamicRNN:
         key = self._path, self._recording and mode.recording
         if key not in self._results:
             if self._versions != [x._version for x in captures]:  # ops on parameters alone ran with the old values
-                raise ValueError(
-                    f"DynamicRNN: a parameter has changed since the block; trace it again ({user_line()})."
-                )
+                raise bad_value("DynamicRNN: a parameter has changed since the block; trace it again.")
             op = scan(planned, indexed, self._reverse, self._path, self._max_steps, False)
             with using(recording=key[1]):
                 self._results[key] = apply(op, *self._steps, *self._statics, *self._keys, *self._inits, *captures)

@@ -12,6 +12,7 @@ from seqkit_kernels.segments import Segments
 
 from .._core import lod
 from .._core.arguments import one_of
+from .._core.errors import bad_value
 from .._core.lod import SymbolicLoD
 from .._core.mode import mode
 from .._core.op import Op, Spec, common_backend
@@ -31,7 +32,7 @@ def count_sequences(steps: Sequence[LoDTensor], statics: Sequence[LoDTensor], in
     """The size of the batch, on which all of these real tensors must agree. A 0-d init fills any batch."""
     for other in steps[1:]:
         if problem := lod.difference(steps[0]._lod.levels[:1], other._lod.levels[:1]):
-            raise ValueError(
+            raise bad_value(
                 f"DynamicRNN.step_input: step inputs advance together, but {problem}. "
                 "Use static_input() for data that every step sees whole."
             )
@@ -42,7 +43,7 @@ def count_sequences(steps: Sequence[LoDTensor], statics: Sequence[LoDTensor], in
                 count = len(x) if group is statics else x._shape[0]
                 first, total = (first, total) if first else (what, count)
                 if count != total:
-                    raise ValueError(
+                    raise bad_value(
                         f"DynamicRNN: {first} is for {total} sequences, but {what} is for {count}. "
                         "Give one row, or one sequence, for each sequence of the batch, in the same order."
                     )
@@ -109,7 +110,7 @@ class Scan(Op):
         items += rest
         if (given := list(map(_DTYPE, items))) != self.planned.dtypes:  # compiled code trusts these
             ours, theirs = next(pair for pair in zip(self.planned.dtypes, given, strict=True) if pair[0] != pair[1])
-            raise ValueError(
+            raise bad_value(
                 f"a recurrent block traced with a {ours} tensor was given {theirs}; "
                 "its input, state and parameters must keep one dtype. Convert them with .astype() or layer.to()."
             )

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 from seqkit_kernels.backend import Backend
 
-from .._core.mode import mode, user_line
+from .._core.errors import bad_value
+from .._core.mode import mode
 from .._core.op import Op, Spec, spec_of
 from .._core.tensor import LoDTensor, has_rows
 from .._primitives.dense import Detach
@@ -31,13 +32,14 @@ class Symbol(LoDTensor):
 
     def _levels(self) -> NoReturn:
         if mode.trace is None:
-            raise ValueError(
-                f"a value from inside a DynamicRNN block is used after the block ({user_line()}). "
+            raise bad_value(
+                "a value from inside a DynamicRNN block is used after the block. "
                 "Pass it to rnn.output() and call rnn(), or use rnn.final() or rnn.steps()."
             )
-        raise ValueError(
-            f"a step value has no data or lengths to read, because a block runs once, on symbols ({user_line()}). "
-            "Choose with ops.where(), end sequences with rnn.stop_when(), and inspect values with rnn.record()."
+        raise bad_value(
+            "a step value has no data or lengths to read, because a block runs once, on symbols. "
+            "Compute with seqkit.ops rather than NumPy or math, choose with ops.where(), end sequences with "
+            "rnn.stop_when(), and inspect values with rnn.record()."
         )
 
     _data = property(_levels)
@@ -81,13 +83,13 @@ class Trace:
             return x
         if id(x) not in self.captures:
             if x._trace is not None and not (self.parent and self.parent.owner([x]) is x._trace):
-                raise ValueError(
-                    f"a value from another DynamicRNN block is used in this one ({user_line()}). "
+                raise bad_value(
+                    "a value from another DynamicRNN block is used in this one. "
                     "Pass it to that block's rnn.output(), and give the result to step_input() or static_input()."
                 )
             if has_rows(x):
-                raise ValueError(
-                    f"a tensor with sequences of its own is used directly in a block ({user_line()}). Use "
+                raise bad_value(
+                    "a tensor with sequences of its own is used directly in a block. Use "
                     "rnn.step_input(x) to step through it, or rnn.static_input(x) for each step to see it whole."
                 )
             self.captures[id(x)] = x, self.symbol(spec_of(x))

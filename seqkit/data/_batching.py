@@ -7,6 +7,7 @@ import numpy as np
 
 from .._core import seeding
 from .._core.arguments import whole_number
+from .._core.errors import bad_value
 from .._core.tensor import LoDTensor
 from .._primitives.dense import as_tensor
 from .._primitives.sequence import counts, require_lod
@@ -31,7 +32,7 @@ def batches(
     """
     rows = rows_of("batches", lengths)
     if batch_size is None and max_rows is None:
-        raise ValueError("batches: give batch_size, a number of sequences, or max_rows, or both.")
+        raise bad_value("batches: give batch_size, a number of sequences, or max_rows, or both.")
     most = len(rows) if batch_size is None else whole_number("batches", "batch_size", batch_size)
     budget = int(rows.sum()) if max_rows is None else whole_number("batches", "max_rows", max_rows)
     rng = seeding.order_generator() if seed is None else np.random.default_rng(whole_number("batches", "seed", seed, 0))
@@ -50,7 +51,7 @@ def rows_of(who: str, lengths: Any) -> np.ndarray:
     if not (isinstance(lengths, LoDTensor) and lengths._lod):
         lengths = np.asarray(lengths)
         if lengths.ndim != 1:
-            raise ValueError(
+            raise bad_value(
                 f"{who}: lengths must be a flat list with one number for each sequence, not of shape {lengths.shape}."
             )
         return counts(who, "lengths", LoDTensor(lengths), len(lengths))

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._core import tape
 from .._core.arguments import whole_number
+from .._core.errors import bad_value
 from .._core.parameter import Parameter
 from .._files import checkpoint
 from ..data._batching import rows_of
@@ -72,7 +73,7 @@ def average_gradients(model: Any, rows: int) -> int:
 def _refuse_layouts(layouts: list[list[str]]) -> None:
     other = next(i for i, layout in enumerate(layouts) if layout != layouts[0])
     differing = sorted(set(layouts[0]) ^ set(layouts[other])) or "their order"
-    raise ValueError(
+    raise bad_value(
         f"average_gradients: the trainable parameters of ranks 0 and {other} differ in {differing}. A layer makes "
         "them at its first call, so call the model on an empty share too, or call its setup() beforehand."
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core.errors import bad_type, bad_value
 from .._core.extras import require
 from .._core.tensor import LoDTensor
 from .._primitives.dense import as_tensor
@@ -22,13 +23,13 @@ def from_arrow(array: Any) -> LoDTensor:
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if not isinstance(array, pa.Array):
-        raise TypeError(f"from_arrow takes a pyarrow array or one column of a table, not a {type(array).__name__}.")
+        raise bad_type(f"from_arrow takes a pyarrow array or one column of a table, not a {type(array).__name__}.")
     variable = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
     levels: list[np.ndarray] = []
     shape, whole = [len(array)], array.type  # `shape` has the fixed sizes since the last level
     while True:
         if array.null_count:
-            raise ValueError(
+            raise bad_value(
                 f"from_arrow: entry {array.is_null().index(True)} of the {array.type} values is null. "
                 "Use an empty list for an empty sequence, or fill_null() or drop_null()."
             )
@@ -44,7 +45,7 @@ def from_arrow(array: Any) -> LoDTensor:
     if pa.types.is_null(array.type):  # what Arrow infers from empty lists
         array = array.cast(pa.float32())
     if not (pa.types.is_integer(array.type) or array.type in (pa.float32(), pa.float64(), pa.bool_())):
-        raise TypeError(f"from_arrow: {whole} holds {array.type}, not float32, float64, integers or booleans; cast it.")
+        raise bad_type(f"from_arrow: {whole} holds {array.type}, not float32, float64, integers or booleans; cast it.")
     return LoDTensor(array.to_numpy(zero_copy_only=False).reshape(shape), levels)
 
 
@@ -57,7 +58,7 @@ def to_arrow(x: LoDTensor) -> Any:
     import pyarrow as pa
 
     if not (x := as_tensor("to_arrow", x)).ndim:
-        raise ValueError("to_arrow: a 0-d tensor has no rows; use .item().")
+        raise bad_value("to_arrow: a 0-d tensor has no rows; use .item().")
     array = pa.array(x.numpy().ravel())
     for axis in reversed(range(1, x.ndim)):
         kind = pa.list_(array.type, x.shape[axis])

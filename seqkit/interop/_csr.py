@@ -6,6 +6,7 @@ import numpy as np
 
 from .._core import lod
 from .._core.arguments import whole_number
+from .._core.errors import bad_type, bad_value
 from .._core.tensor import LoDTensor
 from .._primitives.dense import as_tensor
 from .._primitives.indexing import checked_ids
@@ -20,9 +21,9 @@ def from_csr(matrix: Any) -> tuple[LoDTensor, LoDTensor]:
     from scipy import sparse  # slow to import
 
     if not sparse.issparse(matrix):
-        raise TypeError(f"from_csr takes a SciPy sparse matrix or array, not a {type(matrix).__name__}.")
+        raise bad_type(f"from_csr takes a SciPy sparse matrix or array, not a {type(matrix).__name__}.")
     if matrix.ndim != 2:
-        raise ValueError(f"from_csr: the matrix must be [sequences, columns], not {matrix.shape}.")
+        raise bad_value(f"from_csr: the matrix must be [sequences, columns], not {matrix.shape}.")
     matrix = matrix.tocsr()
     ids = LoDTensor.from_offsets(matrix.indices[: matrix.nnz], [matrix.indptr])
     return ids, LoDTensor(matrix.data[: matrix.nnz, None])._alias(ids._lod, None)
@@ -36,12 +37,12 @@ def to_csr(ids: LoDTensor, values: LoDTensor | None = None, *, columns: int | No
     from scipy import sparse
 
     if not (ids := as_tensor("to_csr", ids))._levels():
-        raise ValueError("to_csr: the ids have no LoD; give them one with .with_lengths().")
+        raise bad_value("to_csr: the ids have no LoD; give them one with .with_lengths().")
     values = LoDTensor(np.ones(ids.shape[0], np.float32)) if values is None else as_tensor("to_csr", values)
     if not {ids.shape, values.shape} <= {ids.shape[:1], (ids.shape[0], 1)}:
-        raise ValueError(f"to_csr: ids and values must be [T] or [T, 1], not {ids.shape} and {values.shape}.")
+        raise bad_value(f"to_csr: ids and values must be [T] or [T, 1], not {ids.shape} and {values.shape}.")
     if values._lod and (problem := lod.difference(ids._levels(), values._levels())):
-        raise ValueError(f"to_csr: ids and values must have one LoD, but {problem}.")
+        raise bad_value(f"to_csr: ids and values must have one LoD, but {problem}.")
     width = int(ids.numpy().max(initial=-1)) + 1 if columns is None else whole_number("to_csr", "columns", columns, 0)
     indices, level = checked_ids("to_csr", ids, width).numpy().ravel(), ids._levels()[-1]
     # SciPy sorts and merges entries in place, even when it only reads, so it must not have a tensor's memory.

@@ -5,13 +5,14 @@ from typing import Any
 
 from .. import ops
 from .._core.arguments import number, whole_number
+from .._core.errors import bad_value
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
 from ..ops._pointwise import LEAK, activate, checked_activation, leaky
-from ._layer import Layer
+from ._builtin import BuiltIn
 
 
-class Activation(Layer):
+class Activation(BuiltIn):
     """The activation of this name: "relu", "leaky_relu", "sigmoid", "softplus", "tanh" or "identity".
 
     `slope` is that of "leaky_relu" below 0, by default 0.01. The result has the input's shape and LoD.
@@ -22,7 +23,7 @@ class Activation(Layer):
     def __init__(self, name: str, slope: float | None = None) -> None:
         self.name = checked_activation("Activation", name)
         if slope is not None and name != "leaky_relu":
-            raise ValueError(f"Activation: only 'leaky_relu' has a slope, not {name!r}.")
+            raise bad_value(f"Activation: only 'leaky_relu' has a slope, not {name!r}.")
         self.slope = LEAK if slope is None else number("Activation", "slope", slope, low=-math.inf)
 
     def build(self, *shapes: Any) -> None:
@@ -32,7 +33,7 @@ class Activation(Layer):
         return leaky(x, self.slope) if self.name == "leaky_relu" else activate(self.name, x)
 
 
-class PReLU(Layer):
+class PReLU(BuiltIn):
     """`x` where it is positive, else `weight * x`. `weight` is `[1]`, or with `per_channel` one for each entry of
     axis 1; it starts as `slope`."""
 
@@ -49,7 +50,7 @@ class PReLU(Layer):
         return leaky(x, self._by_channel(self.weight, x) if self._per_channel else ops.reshape(self.weight, ()))
 
 
-class Softmax(Layer):
+class Softmax(BuiltIn):
     """The softmax along `axis` of each row, with the input's shape and LoD."""
 
     _makes_parameters = False

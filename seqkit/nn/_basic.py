@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import ops
 from .._core.arguments import number, whole_number
+from .._core.errors import bad_type, bad_value
 from .._core.parameter import Parameter
 from .._core.seeding import weight_generator
 from .._core.tensor import LoDTensor
@@ -14,11 +15,12 @@ from .._primitives import random
 from .._primitives.dense import as_tensor, floating, row_shaped
 from .._primitives.products import affine
 from ..ops._pointwise import activate, checked_activation
+from ._builtin import BuiltIn, learns_input_size
 from ._init import uniform
 from ._layer import Layer
 
 
-class Dense(Layer):
+class Dense(BuiltIn):
     """`activation(x_0 @ weight + x_1 @ weight_1 + ... + bias)`, over the last axis of one input or several.
 
     Parameters: `weight [D_0, units]`, `weight_1 [D_1, units]` and so on, and `bias [units]`.
@@ -27,6 +29,7 @@ class Dense(Layer):
     weight: Parameter
     bias: Parameter | None = None
 
+    @learns_input_size("units")
     def __init__(self, units: int, activation: str | None = None, bias: bool = True) -> None:
         self.units = whole_number("Dense", "units", units)
         self.activation = checked_activation("Dense", activation)
@@ -34,7 +37,7 @@ class Dense(Layer):
 
     def build(self, *shapes: Any) -> None:
         if not shapes:
-            raise TypeError("Dense needs at least one tensor.")
+            raise bad_type("Dense needs at least one tensor.")
         widths = [self._width(shape) for shape in shapes]
         self._names = ["weight"] + [f"weight_{i}" for i in range(1, len(widths))]
         for name, width in zip(self._names, widths, strict=True):
@@ -44,7 +47,7 @@ class Dense(Layer):
 
     def forward(self, *xs: LoDTensor) -> LoDTensor:
         if len(xs) != len(self._names):
-            raise ValueError(f"Dense was set up for {len(self._names)} inputs, but is given {len(xs)}.")
+            raise bad_value(f"Dense was set up for {len(self._names)} inputs, but is given {len(xs)}.")
         self._expect(*xs, last_axis=True)
         total: Any = self.bias
         for x, name in zip(xs, self._names, strict=True):
@@ -52,7 +55,7 @@ class Dense(Layer):
         return activate(self.activation, total)
 
 
-class Embedding(Layer):
+class Embedding(BuiltIn):
     """`[T, width]`: the rows of `weight [count, width]` that integer ids, `[T]` or `[T, 1]`, name.
 
     The row `padding_idx`, if one is given, starts as zeros and gets no gradient.
@@ -63,7 +66,7 @@ class Embedding(Layer):
     def __init__(self, count: int, width: int, *, padding_idx: int | None = None) -> None:
         self.count, self.width = whole_number("Embedding", "count", count), whole_number("Embedding", "width", width)
         if padding_idx is not None and whole_number("Embedding", "padding_idx", padding_idx, least=0) >= count:
-            raise ValueError(f"Embedding: padding_idx must be below the count, {count}, not {padding_idx}.")
+            raise bad_value(f"Embedding: padding_idx must be below the count, {count}, not {padding_idx}.")
         self.padding_idx = padding_idx
 
     def build(self, *shapes: Any) -> None:
@@ -84,7 +87,7 @@ class Embedding(Layer):
         return ops.where(column == self.padding_idx, rows.detach(), rows)
 
 
-class Dropout(Layer):
+class Dropout(BuiltIn):
     """In training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`.
 
     With `per_sequence`, all rows of an innermost sequence, and all steps of a block, share one mask.
@@ -115,9 +118,7 @@ class Sequential(Layer):
     def __init__(self, *layers: Any) -> None:
         for layer in layers:
             if not callable(layer) or isinstance(layer, type):
-                raise TypeError(
-                    f"Sequential takes layers as separate arguments, as in Sequential(a, b), not {layer!r}."
-                )
+                raise bad_type(f"Sequential takes layers as separate arguments, as in Sequential(a, b), not {layer!r}.")
         self.layers = list(layers)
 
     def forward(self, *inputs: Any) -> Any:

@@ -5,17 +5,18 @@ from typing import Any
 
 from .. import ops
 from .._core.arguments import whole_number
+from .._core.errors import bad_type, bad_value
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
 from .._primitives import dense, rules
 from .._primitives.products import affine
 from ..ops._gates import blend, lstm_gates
 from ..ops._pointwise import activate, checked_activation
+from ._builtin import BuiltIn, learns_input_size
 from ._init import uniform
-from ._layer import Layer
 
 
-class _Cell(Layer):
+class _Cell(BuiltIn):
     weight_x: Parameter
     weight_h: Parameter
     bias: Parameter | None = None
@@ -40,13 +41,14 @@ class _Cell(Layer):
             return dense.zeros(shape, projected)
         if not isinstance(state, LoDTensor) or state.shape != shape:
             got = rules.show(state.shape) if isinstance(state, LoDTensor) else f"a {type(state).__name__}"
-            raise ValueError(f"{type(self).__name__}: for this input a state must be {rules.show(shape)}, not {got}.")
+            raise bad_value(f"{type(self).__name__}: for this input a state must be {rules.show(shape)}, not {got}.")
         return state
 
 
 class RNNCell(_Cell):
     """`h' = activation(x @ weight_x + h @ weight_h + bias)`, for `x [rows, D]` and `h [rows, H]` (None for zeros)."""
 
+    @learns_input_size("hidden_size")
     def __init__(self, hidden_size: int, *, bias: bool = True, activation: str = "tanh") -> None:
         super().__init__(hidden_size, bias)
         self.activation = checked_activation("RNNCell", activation)
@@ -71,6 +73,7 @@ class LSTMCell(_Cell):
 
     peephole: Parameter
 
+    @learns_input_size("hidden_size")
     def __init__(
         self,
         hidden_size: int,
@@ -92,7 +95,7 @@ class LSTMCell(_Cell):
 
     def forward(self, x: LoDTensor, state: Any = None) -> tuple[LoDTensor, LoDTensor]:
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
-            raise TypeError("LSTMCell: the state is a pair, as in cell(x, (h, c)).")
+            raise bad_type("LSTMCell: the state is a pair, as in cell(x, (h, c)).")
         z = self._project(x)
         h, c = (self._state(part, z) for part in state or (None, None))
         i, f, g, o = ops.split(affine(h, self.weight_h, z), 4)
@@ -117,6 +120,7 @@ class GRUCell(_Cell):
     bias_n: Parameter | None = None
     weight_n: Parameter
 
+    @learns_input_size("hidden_size")
     def __init__(
         self,
         hidden_size: int,

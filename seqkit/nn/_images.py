@@ -6,28 +6,29 @@ from typing import Any
 from seqkit_kernels.windows import Pair, Windows, sliding
 
 from .._core.arguments import one_of, pair, whole_number
+from .._core.errors import bad_value
 from .._core.op import apply
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
 from .._primitives import dense
 from .._primitives.images import Convolve, LargestTap, Unfold
 from ..ops._pointwise import activate, checked_activation
+from ._builtin import BuiltIn
 from ._init import uniform
-from ._layer import Layer
 
 _IMAGE = "[C, H, W]"
 
 
 def _windows(who: str, shape: Any, kernel: Pair, stride: Pair, padding: Pair) -> tuple[Windows, Pair]:
     if any(size + 2 * pad < k for size, pad, k in zip(shape[1:], padding, kernel, strict=True)):
-        raise ValueError(
+        raise bad_value(
             f"{who}: a window of {list(kernel)} does not fit in images of {list(shape)} with padding {list(padding)}. "
             f"Rows must be {_IMAGE}, channels first."
         )
     return sliding(shape[1:], kernel, stride, padding)
 
 
-class Conv2D(Layer):
+class Conv2D(BuiltIn):
     """`[rows, filters, H', W']`, where `H' = (H + 2 * padding - kernel_size) // stride + 1`. The padding is zeros.
 
     Parameters: `weight [filters, C, KH, KW]`, not flipped, and `bias [filters]`. Only C is fixed at set-up.
@@ -71,7 +72,7 @@ class Conv2D(Layer):
         return activate(self.activation, dense.row_shaped(apply(Convolve(windows), *inputs), (filters, *grid)))
 
 
-class Pool2D(Layer):
+class Pool2D(BuiltIn):
     """The "max" or "average" of each window of each channel. `stride` is by default `size`.
 
     With no `size` the window is the whole image, and the result `[rows, C, 1, 1]`. Padding never wins a maximum, and
@@ -90,9 +91,9 @@ class Pool2D(Layer):
         self.size = None if size is None else pair("Pool2D", "size", size)
         self.stride = self.size if stride is None else pair("Pool2D", "stride", stride)
         if self.size is None and (self.stride or any(self.padding)):
-            raise ValueError("Pool2D: without a size it pools the whole image, so it takes no stride or padding.")
+            raise bad_value("Pool2D: without a size it pools the whole image, so it takes no stride or padding.")
         if self.size and any(2 * pad > size for pad, size in zip(self.padding, self.size, strict=True)):
-            raise ValueError(f"Pool2D: padding {padding} must be at most half the size, {size}.")
+            raise bad_value(f"Pool2D: padding {padding} must be at most half the size, {size}.")
 
     def build(self, *shapes: Any) -> None:
         _windows("Pool2D", self._only(shapes, _IMAGE), self.size or (1, 1), self.stride or (1, 1), self.padding)

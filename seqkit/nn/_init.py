@@ -9,6 +9,7 @@ import numpy as np
 from seqkit_kernels.backend import Shape
 
 from .._core.arguments import one_of
+from .._core.errors import bad_value
 from .._core.seeding import weight_generator
 
 
@@ -43,5 +44,5 @@ def initial_values(who: str, init: Any, shape: Shape) -> np.ndarray:
         init = _NAMED[one_of(who, "init", init, _NAMED)]
     values = np.asarray(init(shape) if callable(init) else init)
     if values.shape not in (shape, ()):
-        raise ValueError(f"{who}: init gives shape {values.shape}, but the parameter has shape {shape}.")
+        raise bad_value(f"{who}: init gives shape {values.shape}, but the parameter has shape {shape}.")
     return np.broadcast_to(values, shape)

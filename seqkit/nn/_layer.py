@@ -8,15 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqkit_kernels import get_backend
 from seqkit_kernels.backend import Shape
 
 from .._core import host, seeding
 from .._core.arguments import whole_number
+from .._core.devices import backend_for
+from .._core.errors import bad_type, bad_value
 from .._core.mode import FLOAT32, mode, using
+from .._core.nested import tensors_in
 from .._core.parameter import Parameter, Statistic
 from .._core.tensor import LoDTensor
-from .._primitives import dense
 from . import _samples
 from ._init import initial_values
 from ._summary import tabulate
@@ -61,18 +62,21 @@ class Layer:
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         for x in inputs:
             if not isinstance(x, LoDTensor):
-                inputs = _samples.as_inputs(inputs, self._device)
+                inputs = self._as_inputs(inputs)
                 break
         if not self._called:
             self._prepare_for(inputs)
         result = self.forward(*inputs, **options)
         if self.output_shapes is None:
-            self.output_shapes = [y.shape[1:] for y in _samples.tensors_in(result)]
+            self.output_shapes = [y.shape[1:] for y in tensors_in(result)]
         return result
+
+    def _as_inputs(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return _samples.as_inputs(inputs, self._device)
 
     def _prepare_for(self, inputs: Sequence[Any]) -> None:
         with unchanged_on_error([self]):
-            for x in sorted(_samples.tensors_in(inputs), key=lambda x: x.dtype.kind != "f")[:1]:
+            for x in sorted(tensors_in(inputs), key=lambda x: x.dtype.kind != "f")[:1]:
                 self._device = self._device or x.device
                 self._dtype = x.dtype if self._dtype is None and x.dtype.kind == "f" else self._dtype
             if self._input_shapes is None:
@@ -105,7 +109,7 @@ class Layer:
                 share = {key[len(name) + 1 :]: waiting.pop(key) for key in list(waiting) if key.startswith(f"{name}.")}
                 layer.load_state_dict(share, strict)
         if waiting and strict:
-            raise ValueError(f"{type(self).__name__}: values were loaded for {list(waiting)}, which it lacks.")
+            raise bad_value(f"{type(self).__name__}: values were loaded for {list(waiting)}, which it lacks.")
         self._loaded, self._loaded_strictly = {}, False
 
     def setup(self, *samples: Any) -> Self:
@@ -119,7 +123,7 @@ class Layer:
         modes = [(layer, layer.training) for layer in self._layers().values()]
         try:
             with using(trace=None, recording=False), seeding.keys_restored():
-                self.output_shapes = [y.shape[1:] for y in _samples.tensors_in(self.eval()(*examples))]
+                self.output_shapes = [y.shape[1:] for y in tensors_in(self.eval()(*examples))]
         finally:
             for layer, training in [*((layer, modes[0][1]) for layer in self._layers().values()), *modes]:
                 layer.training = training
@@ -134,13 +138,15 @@ class Layer:
 
     def _add(self, kind: type[Parameter], name: str, shape: Sequence[int] | int, init: Any) -> Parameter:
         who = f"{type(self).__name__}.add_parameter({name!r})"
-        if not isinstance(name, str) or not name or "." in name or getattr(self, name, None) is not None:
-            raise ValueError(f"{who}: the name must be a string without dots that the layer does not use yet.")
+        if not isinstance(name, str) or not name or "." in name:
+            raise bad_value(f"{who}: the name must be a string without dots.")
+        if getattr(self, name, None) is not None:
+            raise bad_value(f"{who}: the layer uses this name already. Make parameters in build(), which runs once.")
         sizes = tuple(
             whole_number(who, "a size", n, least=0) for n in (shape if isinstance(shape, Sequence) else [shape])
         )
         if self._loaded_strictly and name not in self._loaded:
-            raise ValueError(f"{who}: this parameter is missing from the values loaded; strict=False allows that.")
+            raise bad_value(f"{who}: this parameter is missing from the values loaded; strict=False allows that.")
         values = initial_values(who, self._loaded.get(name, init), sizes)
         trained = kind is Parameter and not self._frozen
         parameter = kind(values.astype(self._dtype or FLOAT32), requires_grad=trained, device=self._device)
@@ -162,7 +168,7 @@ class Layer:
         named: dict[str, Parameter] = {}
         for name, member in self._members():
             if isinstance(member, Parameter) and named.setdefault(name, member) is not member:
-                raise ValueError(f"{type(self).__name__} has two parameters named {name!r}; change a dict's key.")
+                raise bad_value(f"{type(self).__name__} has two parameters named {name!r}; change a dict's key.")
         return named
 
     def parameters(self) -> list[Parameter]:
@@ -195,7 +201,7 @@ class Layer:
             else:
                 unknown.append(name)
         if strict and (missing or unknown):
-            raise ValueError(f"load_state_dict: missing {missing}, unexpected {unknown}; strict=False skips them.")
+            raise bad_value(f"load_state_dict: missing {missing}, unexpected {unknown}; strict=False skips them.")
         ready = [(p, p._matching(f"load_state_dict, {n}", state[n])) for n, p in parameters.items() if n in state]
         for parameter, values in ready:
             parameter._replace(values._data)
@@ -236,7 +242,7 @@ class Layer:
     def to(self, device: str | None = None, dtype: Any = None) -> Self:
         """Move or convert the parameters in place, including those made later."""
         if dtype is not None and (dtype := host.as_dtype(dtype)).kind != "f":
-            raise TypeError(f"{type(self).__name__}.to: parameters are float32 or float64, not {dtype}.")
+            raise bad_type(f"{type(self).__name__}.to: parameters are float32 or float64, not {dtype}.")
         _convert(self._named_parameters().values(), device, dtype)
         for layer in self._layers().values():
             layer._device, layer._dtype = device or layer._device, layer._dtype if dtype is None else dtype
@@ -250,55 +256,6 @@ class Layer:
         ]
         print(table := tabulate(rows))
         return table
-
-    def _expect(self, *inputs: LoDTensor, last_axis: bool = False) -> None:
-        """For a layer whose parameters fit only the shapes that it was set up for, or only their last sizes."""
-        shapes = tuple([getattr(x, "shape", (0, "not a tensor"))[1:] for x in inputs])
-        assert self._input_shapes is not None
-        known = self._input_shapes[: len(shapes)]
-        if shapes != known and not (last_axis and [s[-1:] for s in shapes] == [s[-1:] for s in known]):
-            raise ValueError(
-                f"{type(self).__name__} was set up for rows of shape {list(self._input_shapes)}, "
-                f"but is given {list(shapes)}. Use a separate layer for inputs of another size."
-            )
-
-    def _width(self, shape: Any) -> int:
-        """The last size of a sample shape."""
-        if not shape or not isinstance(shape[-1], int):
-            raise ValueError(
-                f"{type(self).__name__} takes tensors of shape [rows, features], but is given rows of shape {shape}. "
-                "Make a [T] tensor [T, 1] with ops.reshape, and pass several inputs as separate arguments."
-            )
-        return shape[-1]
-
-    def _only(self, shapes: Sequence[Any], form: str = "[...]") -> Any:
-        """The sample shape of a layer with one input, which must be of a form such as "[C, H, W]" or "[C, ...]"."""
-        if len(shapes) != 1 or any(isinstance(size, tuple) for size in shapes[0]):
-            raise ValueError(f"{type(self).__name__} takes one tensor, but is given rows of {_samples.show(shapes)}.")
-        named = form.count(",") + ("..." not in form)
-        if len(shapes[0]) < named or (len(shapes[0]) > named and "..." not in form) or 0 in shapes[0][:named]:
-            raise ValueError(f"{type(self).__name__} takes rows of shape {form}, but is given {list(shapes[0])}.")
-        return shapes[0]
-
-    def _row_axis(self, axis: int, shape: Any) -> int:
-        """`axis`, counted from the front of a tensor with rows of `shape`. It cannot be that of the rows."""
-        if not 0 < abs(axis) <= len(shape):
-            raise ValueError(
-                f"{type(self).__name__}: axis {axis} is not within rows of shape {list(shape)}; the rows are axis 0."
-            )
-        return axis % (len(shape) + 1)
-
-    def _expect_channels(self, x: LoDTensor, channels: int) -> None:
-        if x.shape[1:2] != (channels,):
-            raise ValueError(
-                f"{type(self).__name__} was set up for {channels} channels, but is given rows of {list(x.shape[1:])}. "
-                "Use a separate layer for inputs of another size."
-            )
-
-    def _by_channel(self, values: LoDTensor, x: LoDTensor) -> LoDTensor:
-        """`values [C]`, shaped to broadcast along axis 1 of `x`."""
-        self._expect_channels(x, values.shape[0])
-        return dense.reshape(values, (*values.shape, *(1,) * (x.ndim - 2)))
 
 
 _HOLDERS = (Parameter, Layer, list, tuple, dict)
@@ -323,7 +280,7 @@ def _collect(items: Iterable[tuple[Any, Any]], prefix: str, seen: set[int], foun
 
 
 def _convert(parameters: Iterable[Parameter], device: str | None, dtype: np.dtype | None) -> None:
-    backend = None if device is None else get_backend(device)
+    backend = None if device is None else backend_for(device)
     for parameter in parameters:
         parameter._convert(backend or parameter._backend, parameter.dtype if dtype is None else dtype)
 
@@ -359,7 +316,7 @@ def members_of(who: str, model: Any) -> Layer:
     vars(holder)["model"] = model = list(model) if isinstance(model, Iterator) else model
     items = model.values() if isinstance(model, dict) else model if isinstance(model, list | tuple) else None
     if items is None and not isinstance(model, Parameter):
-        raise TypeError(f"{who} takes a layer, an nn.Parameter or a list of them, not {type(model).__name__}.")
+        raise bad_type(f"{who} takes a layer, an nn.Parameter or a list of them, not {type(model).__name__}.")
     for item in items or ():
         members_of(who, item)
     return holder

@@ -6,15 +6,16 @@ from typing import Any
 
 from .. import ops
 from .._core.arguments import number, whole_number
-from .._core.mode import mode, no_grad, user_line
+from .._core.errors import bad_value
+from .._core.mode import mode, no_grad
 from .._core.parameter import Parameter, Statistic
 from .._core.tensor import LoDTensor
 from .._primitives import dense
 from ..ops._reduce import inverse_root, standardise
-from ._layer import Layer
+from ._builtin import BuiltIn, learns_input_size
 
 
-class LayerNorm(Layer):
+class LayerNorm(BuiltIn):
     """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last axis of `x [rows, ..., D]`.
 
     Both parameters are `[D]`, and each can be left out.
@@ -23,6 +24,7 @@ class LayerNorm(Layer):
     weight: Parameter | None = None
     bias: Parameter | None = None
 
+    @learns_input_size()
     def __init__(self, epsilon: float = 1e-5, *, weight: bool = True, bias: bool = True) -> None:
         self.epsilon, self._has_weight, self._has_bias = number("LayerNorm", "epsilon", epsilon), weight, bias
 
@@ -40,7 +42,7 @@ class LayerNorm(Layer):
         return y if self.bias is None else y + self.bias
 
 
-class BatchNorm(Layer):
+class BatchNorm(BuiltIn):
     """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, for each channel of `x [rows, C, ...]`.
 
     In training the mean and variance are those of all rows, whatever their sequence, and `running_mean` and
@@ -54,6 +56,7 @@ class BatchNorm(Layer):
     running_mean: Parameter
     running_var: Parameter
 
+    @learns_input_size()
     def __init__(self, momentum: float = 0.1, epsilon: float = 1e-5) -> None:
         self.momentum = number("BatchNorm", "momentum", momentum, high=1)
         self.epsilon = number("BatchNorm", "epsilon", epsilon)
@@ -68,8 +71,8 @@ class BatchNorm(Layer):
     def forward(self, x: LoDTensor) -> LoDTensor:
         weight, bias = self._by_channel(self.weight, x), self._by_channel(self.bias, x)
         if self.training and x._trace:
-            raise ValueError(
-                f"BatchNorm in training would mix the sequences of a block ({user_line()}). "
+            raise bad_value(
+                "BatchNorm in training would mix the sequences of a block. "
                 "Use LayerNorm, apply it outside the block, or put it in eval() mode."
             )
         x, _ = dense.alike("BatchNorm", x, weight)
@@ -97,7 +100,7 @@ def _channel_mean(x: LoDTensor, count: int) -> LoDTensor:
     return ops.sum(per_row, 0, keepdims=True) / float(count)
 
 
-class LRN(Layer):
+class LRN(BuiltIn):
     """Local response normalisation of `x [rows, C, ...]`: `x / (k + alpha * mean(x**2)) ** beta`.
 
     The mean is over `size` channels, from `size // 2` before each one; those beyond either end count as zero.

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import ops
 from .._core.arguments import number, whole_number
+from .._core.errors import bad_type, bad_value
 from .._core.mode import mode
 from .._core.tensor import LoDTensor
 from .._primitives.dense import as_tensor
@@ -14,6 +15,7 @@ from .._recurrent.cell import TracedCell, initial_state
 from .._recurrent.plan import explain
 from .._recurrent.scan import checked_path
 from ._basic import dropout
+from ._builtin import learns_input_size
 from ._cells import GRUCell, LSTMCell, RNNCell
 from ._layer import Layer
 
@@ -25,10 +27,10 @@ class _Runner:
 
     def __init__(self, who: str, cell: Layer) -> None:
         if not isinstance(cell, Layer):
-            raise TypeError(f"{who}: make_cell must return an nn.Layer, not {type(cell).__name__}.")
+            raise bad_type(f"{who}: make_cell must return an nn.Layer, not {type(cell).__name__}.")
         sizes = getattr(cell, "state_size", getattr(cell, "hidden_size", None))
         if sizes is None:
-            raise TypeError(
+            raise bad_type(
                 f"{who}: {type(cell).__name__} must say how wide its state is. Set self.state_size to a number, "
                 "or to a tuple of numbers if the state is a tuple of tensors."
             )
@@ -45,7 +47,7 @@ class _Runner:
         new = self.cell(x, tuple(states) if self.several else states[0])
         parts = list(new) if isinstance(new, tuple | list) else [new]
         if len(parts) != len(states):
-            raise ValueError(
+            raise bad_value(
                 f"{self.who}: {type(self.cell).__name__} must return its next state, which by its state_size is "
                 f"{len(states)} tensors, but it returned {len(parts)}."
             )
@@ -88,9 +90,9 @@ class Recurrent(Layer):
     ) -> None:
         who = type(self).__name__
         if isinstance(make_cell, Layer) or not callable(make_cell):
-            raise TypeError(f"{who} takes a function that makes a cell, as in {who}(lambda: nn.GRUCell(64)).")
+            raise bad_type(f"{who} takes a function that makes a cell, as in {who}(lambda: nn.GRUCell(64)).")
         if bidirectional and reverse:
-            raise ValueError(f"{who}: a bidirectional layer runs both ways already; drop reverse=True.")
+            raise bad_value(f"{who}: a bidirectional layer runs both ways already; drop reverse=True.")
         self.dropout, self.path = number(who, "dropout", dropout, high=1), path
         self._directions = (False, True) if bidirectional else (bool(reverse),)
         self.cells = [make_cell() for _ in range(whole_number(who, "num_layers", num_layers) * len(self._directions))]
@@ -126,7 +128,7 @@ class Recurrent(Layer):
     def explain(self) -> str:
         """How each cell last ran: what was hoisted, fused, or left op by op."""
         if any(runner.latest is None for runner in self._runners):
-            raise ValueError(f"{type(self).__name__}.explain: call the layer, or its setup(), first.")
+            raise bad_value(f"{type(self).__name__}.explain: call the layer, or its setup(), first.")
         plans = [explain(runner.latest.traced.planned, self._path) for runner in self._runners if runner.latest]
         return "\n".join(f"cells.{i}\n{plan}" for i, plan in enumerate(plans))
 
@@ -149,7 +151,7 @@ class Recurrent(Layer):
         who, first = type(self).__name__, self._runners[0]
         parts = list(state) if isinstance(state, tuple | list) else [state]
         if len(parts) != len(first.widths):
-            raise ValueError(f"{who}: a state has {len(first.widths)} tensors, as run() returns it, not {len(parts)}.")
+            raise bad_value(f"{who}: a state has {len(first.widths)} tensors, as run() returns it, not {len(parts)}.")
         pieces: list[list[Any]] = []
         for part, widths in zip(parts, zip(*(r.widths for r in self._runners), strict=True), strict=True):
             whole = initial_state(who, part, x, sum(widths))
@@ -166,6 +168,7 @@ class _Standard(Recurrent):
 
     _cell: type[RNNCell | LSTMCell | GRUCell]
 
+    @learns_input_size("hidden_size")
     def __init__(
         self,
         hidden_size: int,

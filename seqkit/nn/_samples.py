@@ -1,11 +1,12 @@
 """Sample shapes: the shapes of a layer's inputs and outputs, without the row axis."""
 
-from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from .._core.errors import bad_type, bad_value
+from .._core.nested import tensors_in
 from .._core.tensor import LoDTensor
 
 
@@ -14,14 +15,6 @@ def as_inputs(value: Any, device: str | None = None) -> Any:
     if isinstance(value, np.ndarray):
         return LoDTensor(value, device=device)
     return tuple([as_inputs(item, device) for item in value]) if type(value) is tuple else value
-
-
-def tensors_in(value: Any) -> Iterator[LoDTensor]:
-    if isinstance(value, LoDTensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
 
 
 def shapes_of(inputs: Any) -> tuple[Any, ...]:
@@ -43,13 +36,9 @@ def example_for(who: str, sample: Any, dtype: np.dtype, device: str | None) -> A
         return as_inputs(sample, device)
     sample = [sample] if isinstance(sample, Integral) else sample
     if not isinstance(sample, list | tuple):
-        raise TypeError(
-            f"{who}.setup takes a shape, such as [64], or an example tensor for each input, not {sample!r}."
-        )
+        raise bad_type(f"{who}.setup takes a shape, such as [64], or an example tensor for each input, not {sample!r}.")
     if not all(isinstance(size, Integral) for size in sample):
         return tuple(example_for(who, each, dtype, device) for each in sample)
     if min(sample, default=1) < 1:
-        raise ValueError(
-            f"{who}.setup: a sample shape leaves out the row axis and has positive sizes, unlike {sample}."
-        )
+        raise bad_value(f"{who}.setup: a sample shape leaves out the row axis and has positive sizes, unlike {sample}.")
     return LoDTensor(np.empty((0, *sample), dtype), [[]], device=device)

@@ -5,6 +5,7 @@ from typing import Any
 
 from .. import ops
 from .._core.arguments import one_of, whole_number
+from .._core.errors import bad_value
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
 from .._primitives.sequence import require_lod
@@ -12,10 +13,10 @@ from .._recurrent.dynamic_rnn import DynamicRNN
 from ..ops._pointwise import activate, checked_activation
 from . import _samples
 from ._basic import Dense
-from ._layer import Layer
+from ._builtin import BuiltIn
 
 
-class SequenceConv(Layer):
+class SequenceConv(BuiltIn):
     """`[T, filters]`: `ops.sequence_conv` over windows of `kernel_size` rows of `x [T, D]`, then `activation`.
 
     Parameters: `weight [kernel_size * D, filters]` and `bias [filters]`. The window starts `padding_start` rows after
@@ -52,7 +53,7 @@ class SequenceConv(Layer):
         return activate(self.activation, ops.sequence_conv(x, self.weight, self.bias, self.padding_start))
 
 
-class CRF(Layer):
+class CRF(BuiltIn):
     """A linear-chain CRF over `emission [T, K]`. `crf(emission, label)` is the `[N, 1]` negative log-likelihood;
     `crf.decode(emission)`, or a call with no label, gives the best tags.
 
@@ -63,7 +64,7 @@ class CRF(Layer):
 
     def build(self, *shapes: Any) -> None:
         if len(shapes) > 2 or shapes[1:] not in ((), ((),), ((1,),)):
-            raise ValueError(
+            raise bad_value(
                 f"CRF takes emissions [T, K] and labels [T] or [T, 1], not rows of {_samples.show(shapes)}."
             )
         (tags,) = self._only(shapes[:1], "[K]")
@@ -80,7 +81,7 @@ class CRF(Layer):
         return self(emission)
 
 
-class Attention(Layer):
+class Attention(BuiltIn):
     """`attention(query, source)` gives `(context, weights)`: each source's rows averaged by their fit to a query.
 
         "additive":  scores = score(tanh(key(source) + query(query)))
@@ -104,9 +105,7 @@ class Attention(Layer):
 
     def build(self, *shapes: Any) -> None:
         if len(shapes) != 2 or any(len(shape) != 1 or isinstance(shape[0], tuple) for shape in shapes):
-            raise ValueError(
-                f"Attention takes a query [N, Q] and a source [T, D], not rows of {_samples.show(shapes)}."
-            )
+            raise bad_value(f"Attention takes a query [N, Q] and a source [T, D], not rows of {_samples.show(shapes)}.")
 
     def forward(self, query: LoDTensor, source: LoDTensor) -> tuple[LoDTensor, LoDTensor]:
         self._expect(query, source)

@@ -6,14 +6,15 @@ from typing import Any
 
 from .. import ops
 from .._core.arguments import whole_number
+from .._core.errors import bad_value
 from .._core.tensor import LoDTensor
 from .._primitives import dense
 from .._primitives.layout import resized
 from . import _samples
-from ._layer import Layer
+from ._builtin import BuiltIn
 
 
-class _Join(Layer):
+class _Join(BuiltIn):
     """Takes any number of inputs. It has nothing to make, so it checks their shapes at every call."""
 
     _makes_parameters = False
@@ -23,7 +24,7 @@ class _Join(Layer):
 
     def build(self, *shapes: Any) -> None:
         if not shapes or any(shape and isinstance(shape[0], tuple) for shape in shapes):
-            raise ValueError(f"{type(self).__name__} takes one or more tensors, as separate arguments.")
+            raise bad_value(f"{type(self).__name__} takes one or more tensors, as separate arguments.")
         self._check(shapes)
 
     def _tensors(self, xs: tuple[LoDTensor, ...]) -> list[LoDTensor]:
@@ -36,7 +37,7 @@ class Add(_Join):
 
     def _check(self, shapes: tuple[Any, ...]) -> None:
         if len(set(shapes)) > 1:
-            raise ValueError(f"Add takes rows of one shape, but is given {_samples.show(shapes)}.")
+            raise bad_value(f"Add takes rows of one shape, but is given {_samples.show(shapes)}.")
 
     def forward(self, *xs: LoDTensor) -> LoDTensor:
         return functools.reduce(dense.add, self._tensors(xs))
@@ -54,7 +55,7 @@ class Concat(_Join):
     def _check(self, shapes: tuple[Any, ...]) -> None:
         axis = self._row_axis(self.axis, shapes[0]) - 1
         if len({(len(shape), resized(shape, axis, 0)) for shape in shapes}) > 1:
-            raise ValueError(
+            raise bad_value(
                 f"Concat takes rows that are alike except on axis {self.axis}, but is given {_samples.show(shapes)}."
             )
 
@@ -62,7 +63,7 @@ class Concat(_Join):
         return ops.concat(self._tensors(xs), self.axis)
 
 
-class Flatten(Layer):
+class Flatten(BuiltIn):
     """Each row as one vector: `[rows, C, H, W]` becomes `[rows, C * H * W]`."""
 
     _makes_parameters = False

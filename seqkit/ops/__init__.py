@@ -14,8 +14,8 @@ from ._lengths import (
 )
 from ._matmul import matmul
 from ._padding import sequence_mask, sequence_pad, sequence_unpad
-from ._pointwise import absolute as abs
 from ._pointwise import (
+    abs,
     bernoulli_like,
     clip,
     exp,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from seqkit_kernels.formula import INT64
 
 from .._core.arguments import token_list, whole_number
+from .._core.errors import bad_value
 from .._core.mode import mode
 from .._core.op import apply
 from .._core.tensor import LoDTensor, has_rows
@@ -24,14 +25,14 @@ from ._reduce import argmax, log_softmax
 def _scores(who: str, name: str, x: LoDTensor) -> LoDTensor:
     require_lod(who, x)
     if x.ndim != 2 or x.shape[1] == 0:
-        raise ValueError(f"{who}: {name} must be [T, classes], not {rules.show(x.shape)}.")
+        raise bad_value(f"{who}: {name} must be [T, classes], not {rules.show(x.shape)}.")
     return x
 
 
 def _chain(who: str, emission: LoDTensor, transition: LoDTensor) -> list[LoDTensor]:
     emission = _scores(who, "emission", emission)
     if transition.shape != (expected := (emission.shape[1] + 2, emission.shape[1])) or has_rows(transition):
-        raise ValueError(
+        raise bad_value(
             f"{who}: for {expected[1]} tags, transition must be a plain {rules.show(expected)}, not "
             f"{rules.show(transition.shape)}: a row of start scores, one of stop scores, and then [from, to]."
         )
@@ -48,7 +49,7 @@ def linear_chain_crf(emission: LoDTensor, transition: LoDTensor, label: LoDTenso
     emission, transition, label = as_tensors(who, emission, transition, label)
     emission, transition = _chain(who, emission, transition)
     if label.shape not in (emission.shape[:1], (emission.shape[0], 1)):
-        raise ValueError(
+        raise bad_value(
             f"{who}: label must be [T] or [T, 1], not {rules.show(label.shape)} for {rules.show(emission.shape)}."
         )
     return composite(who, _crf, [emission, transition, checked_ids(who, label, emission.shape[1])])
@@ -72,7 +73,7 @@ def _viterbi(emission: LoDTensor, transition: LoDTensor) -> LoDTensor:
 
 def _checked_blank(who: str, blank: int, classes: int) -> int:
     if whole_number(who, "blank", blank, least=0) >= classes:
-        raise ValueError(f"{who}: blank is {blank}, but there are only {classes} classes, the blank included.")
+        raise bad_value(f"{who}: blank is {blank}, but there are only {classes} classes, the blank included.")
     return int(blank)
 
 
@@ -93,7 +94,7 @@ def ctc_loss(logits: LoDTensor, label: LoDTensor, blank: int = 0, zero_infinity:
 def _ctc(logits: LoDTensor, label: LoDTensor, blank: int) -> LoDTensor:
     require_paired("ctc_loss", logits, label)
     if label._backend.contains(label._data, blank):
-        raise ValueError(f"ctc_loss: the label holds {blank}, which is the blank. Renumber the tokens, or pass blank=.")
+        raise bad_value(f"ctc_loss: the label holds {blank}, which is the blank. Renumber the tokens, or pass blank=.")
     return apply(CtcLoss(blank), log_softmax(logits), label)
 
 

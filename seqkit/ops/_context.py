@@ -6,6 +6,7 @@ import numpy as np
 
 from .._core import host
 from .._core.arguments import whole_number
+from .._core.errors import bad_value
 from .._core.tensor import LoDTensor, constant, has_rows
 from .._primitives import dense, rules
 from .._primitives.composite import composite
@@ -39,12 +40,12 @@ def sequence_conv(
     """
     x, weight, *biases = as_tensors("sequence_conv", x, weight, *([] if bias is None else [bias]))
     if x.ndim != 2 or weight.ndim != 2 or not 0 < x.shape[1] <= weight.shape[0] or weight.shape[0] % x.shape[1]:
-        raise ValueError(
+        raise bad_value(
             f"sequence_conv: x must be [T, D] and weight [K * D, F], "
             f"not {rules.show(x.shape)} and {rules.show(weight.shape)}."
         )
     if biases and biases[0].shape not in (weight.shape[1:], (1, weight.shape[1])):
-        raise ValueError(f"sequence_conv: bias must be [{weight.shape[1]}], not {rules.show(biases[0].shape)}.")
+        raise bad_value(f"sequence_conv: bias must be [{weight.shape[1]}], not {rules.show(biases[0].shape)}.")
     x, weight, *biases = dense.alike("sequence_conv", x, weight, *biases)
     size = weight.shape[0] // x.shape[1]
     first = (
@@ -59,7 +60,7 @@ def row_conv(x: LoDTensor, weight: LoDTensor) -> LoDTensor:
     """`out[t] = sum(x[t + k] * weight[k])`, with zeros past the end, for `x [T, D]` and `weight [K + 1, D]`."""
     x, weight = as_tensors("row_conv", x, weight)
     if x.ndim != 2 or weight.shape[1:] != x.shape[1:] or weight.shape[0] < 1 or has_rows(weight):
-        raise ValueError(
+        raise bad_value(
             f"row_conv: x must be [T, D] and weight a plain [K + 1, D], "
             f"not {rules.show(x.shape)} and {rules.show(weight.shape)}."
         )

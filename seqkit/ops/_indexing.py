@@ -6,7 +6,7 @@ import numpy as np
 
 from .._core import lod
 from .._core.arguments import axis_of, whole_number
-from .._core.mode import user_line
+from .._core.errors import bad_index, bad_type, bad_value
 from .._core.op import apply
 from .._core.tensor import ROWS, LoDTensor, constant
 from .._primitives import dense, rules
@@ -24,9 +24,7 @@ def embedding(ids: LoDTensor, table: LoDTensor) -> LoDTensor:
     """
     ids, table = as_tensors("embedding", ids, table)
     if table.ndim != 2 or table.shape[0] == ROWS:
-        raise ValueError(
-            f"embedding: the table, which comes second, must be [count, W], not {rules.show(table.shape)}."
-        )
+        raise bad_value(f"embedding: the table, which comes second, must be [count, W], not {rules.show(table.shape)}.")
     ids = checked_ids("embedding", ids, table.shape[0])
     return apply(Gather(), table, dense.row_shaped(ids, ()) if ids.shape[1:] == (1,) else ids)
 
@@ -45,7 +43,7 @@ def take_along_axis(x: LoDTensor, indices: LoDTensor, axis: int = -1) -> LoDTens
     if indices.shape == x.shape[:-1] and axis == x.ndim - 1:
         indices = dense.reshape(indices, (*indices.shape, 1))
     if indices.ndim != x.ndim or resized(indices.shape, axis, 0) != resized(x.shape, axis, 0):
-        raise ValueError(
+        raise bad_value(
             f"take_along_axis: the shapes {rules.show(x.shape)} and {rules.show(indices.shape)} "
             f"must be equal except on axis {axis}."
         )
@@ -63,9 +61,7 @@ def top_k(x: LoDTensor, k: int, axis: int = -1) -> tuple[LoDTensor, LoDTensor]:
     axis = axis_of("top_k", axis, x.ndim)
     refuse_moving_rows("top_k", x, axis)
     if whole_number("top_k", "k", k, least=0) > x.shape[axis]:
-        raise ValueError(
-            f"top_k: k is {k}, but axis {axis} of {rules.show(x.shape)} has only {x.shape[axis]} elements."
-        )
+        raise bad_value(f"top_k: k is {k}, but axis {axis} of {rules.show(x.shape)} has only {x.shape[axis]} elements.")
     x = _swap_with_last(x, axis)
     ids = apply(TopK(int(k)), x)
     return _swap_with_last(apply(TakeColumns(), x, ids), axis), _swap_with_last(ids, axis)
@@ -79,11 +75,11 @@ def _positions(index: Any, size: int) -> np.ndarray:
     if chosen.dtype == bool and chosen.shape in ((size,), (size, 1)):
         return np.flatnonzero(chosen)
     if chosen.dtype == bool:
-        raise IndexError(f"a mask of shape {chosen.shape} cannot select among {size} items.")
+        raise bad_index(f"a mask of shape {chosen.shape} cannot select among {size} items.")
     if (chosen.size and chosen.dtype.kind not in "iu") or chosen.shape[1:] not in ((), (1,)):
-        raise TypeError(f"an index must be an integer, a slice, or a flat list of integers or booleans, not {index!r}.")
+        raise bad_type(f"an index must be an integer, a slice, or a flat list of integers or booleans, not {index!r}.")
     if len(outside := chosen[(chosen < -size) | (chosen >= size)]):
-        raise IndexError(f"index {outside[0]} is out of range for {size} items.")
+        raise bad_index(f"index {outside[0]} is out of range for {size} items.")
     chosen = chosen.astype(np.int64).ravel()
     return np.where(chosen < 0, chosen + size, chosen)
 
@@ -110,9 +106,7 @@ def _select_columns(x: LoDTensor, axis: int, index: Any) -> LoDTensor:
 
 def _select_items(x: LoDTensor, index: Any) -> LoDTensor:
     if x.shape[0] == ROWS:
-        raise ValueError(
-            f"indexing axis 0 would mix the sequences of a block ({user_line()}); take columns: x[:, a:b]."
-        )
+        raise bad_value("indexing axis 0 would mix the sequences of a block; take columns: x[:, a:b].")
     y = take(x, _positions(index, len(x) if x._lod else x.shape[0]))
     if not _is_single(index):
         return y
@@ -128,11 +122,9 @@ def getitem(x: LoDTensor, key: Any) -> LoDTensor:
     spare = x.ndim - len([index for index in indices if index is not None and index is not Ellipsis])
     dots = [at for at, index in enumerate(indices) if index is Ellipsis] or [len(indices)]
     if spare < 0 or len(dots) > 1:
-        raise IndexError(f"too many indices for a tensor of shape {rules.show(x.shape)}.")
+        raise bad_index(f"too many indices for a tensor of shape {rules.show(x.shape)}.")
     if len([index for index in indices if index is not None and index is not Ellipsis and np.ndim(index)]) > 1:
-        raise IndexError(
-            "only one axis can be indexed by a list at a time; for one column per row use take_along_axis."
-        )
+        raise bad_index("only one axis can be indexed by a list at a time; for one column per row use take_along_axis.")
     indices[dots[0] : dots[0] + 1] = [slice(None)] * spare
     axis = x.ndim
     for index in reversed(indices):

@@ -14,7 +14,7 @@ from seqkit_kernels.segments import Segments
 
 from .._core import host, lod
 from .._core.arguments import token_list, whole_number
-from .._core.mode import user_line
+from .._core.errors import bad_value
 from .._core.op import apply, widened
 from .._core.tensor import LoDTensor, constant
 from .._primitives import dense, rules
@@ -54,7 +54,7 @@ def _concat(*xs: LoDTensor) -> LoDTensor:
     for x in xs[1:]:
         require_paired("sequence_concat", xs[0], x)
         if x.shape[1:] != xs[0].shape[1:]:
-            raise ValueError(
+            raise bad_value(
                 f"sequence_concat: the rows of {rules.show(xs[0].shape)} and {rules.show(x.shape)} must have one shape."
             )
     levels = [x._levels()[-1] for x in xs]
@@ -71,16 +71,16 @@ def sequence_expand(x: LoDTensor, y: LoDTensor, ref_level: int = -1) -> LoDTenso
     """
     x, y = as_tensors("sequence_expand", x, y)
     if x._trace or y._trace:
-        raise ValueError(
-            f"sequence_expand makes new sequences, and so would mix the sequences of a block ({user_line()}). "
+        raise bad_value(
+            "sequence_expand makes new sequences, and so would mix the sequences of a block. "
             "Use sequence_expand_as, which keeps each one's copies together."
         )
     require_lod("sequence_expand", y)
     if whole_number("sequence_expand", "ref_level", ref_level, least=-y._lod.depth) >= y._lod.depth:
-        raise ValueError(f"sequence_expand: ref_level is {ref_level}, but y has only {y._lod.depth} levels.")
+        raise bad_value(f"sequence_expand: ref_level is {ref_level}, but y has only {y._lod.depth} levels.")
     level = y._levels()[ref_level]
     if not x.shape or len(x) != level.count:
-        raise ValueError(
+        raise bad_value(
             f"sequence_expand: x must have an item for each of the {level.count} sequences at level {ref_level} of y, "
             f"but has {len(x) if x.shape else 'none'}."
         )
@@ -103,7 +103,7 @@ def _slice(x: LoDTensor, offset: LoDTensor, length: LoDTensor) -> LoDTensor:
     lengths = counts("sequence_slice", "length", length, level.count)
     if (beyond := lengths > level.lengths - starts).any():
         seq = beyond.argmax()
-        raise ValueError(
+        raise bad_value(
             f"sequence_slice: sequence {seq} has {level.lengths[seq]} rows, too few for "
             f"offset {starts[seq]} and length {lengths[seq]}."
         )
@@ -127,7 +127,7 @@ def _reshape(x: LoDTensor, width: int) -> LoDTensor:
     sizes = level.lengths * math.prod(x.shape[1:])
     if (remainders := sizes % width).any():
         seq = (remainders > 0).argmax()
-        raise ValueError(
+        raise bad_value(
             f"sequence_reshape: sequence {seq} has {sizes[seq]} elements, which do not fill rows of {width}."
         )
     reshaped = Segments(sizes // width)

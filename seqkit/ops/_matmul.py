@@ -1,5 +1,6 @@
 """The matrix product."""
 
+from .._core.errors import bad_type, bad_value
 from .._core.tensor import LoDTensor, has_rows
 from .._primitives import dense, rules
 from .._primitives.dense import as_tensors
@@ -14,20 +15,18 @@ def matmul(a: LoDTensor, b: LoDTensor) -> LoDTensor:
     """
     a, b = as_tensors("matmul", a, b)
     if not a.shape or not b.shape or (a.ndim == 1 and has_rows(a)):
-        raise ValueError(
+        raise bad_value(
             f"matmul: cannot multiply {rules.show(a.shape)} by {rules.show(b.shape)}; each side needs an axis to "
             "sum over, and on the left that cannot be the rows of sequences."
         )
     if b.ndim > 2:
         if a.ndim == 1 or a.shape[-1] != b.shape[-2]:
-            raise ValueError(f"matmul: cannot multiply {rules.show(a.shape)} by the stack {rules.show(b.shape)}.")
+            raise bad_value(f"matmul: cannot multiply {rules.show(a.shape)} by the stack {rules.show(b.shape)}.")
         terms = dense.reshape(a, (*a.shape, 1)) * dense.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
         total = dense.reduce("sum", dense.summable(terms), terms.ndim - 2)
         return dense.reshape(total, (*terms.shape[:-2], terms.shape[-1]))
     if "f" not in (a.dtype.kind, b.dtype.kind):
-        raise TypeError(
-            f"matmul: one side must be floating-point, but they are {a.dtype} and {b.dtype}; use .astype()."
-        )
+        raise bad_type(f"matmul: one side must be floating-point, but they are {a.dtype} and {b.dtype}; use .astype().")
     weight = b if b.dtype.kind == "f" else dense.astype(b, a.dtype)
     if b.ndim == 2:
         return affine(a, weight)

@@ -9,8 +9,10 @@ import numpy as np
 from seqkit_kernels import formula as f
 
 from .._core import host
+from .._core.errors import bad_type, bad_value
 from .._core.mode import FLOAT32, mode
 from .._core.op import apply
+from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
 from .._primitives import dense
 from .._primitives.dense import Map
@@ -68,17 +70,57 @@ _COMPARISONS: dict[str, _Binary] = {
     "ne": _without_gradient("not_equal", f.not_equal),
     **{name: _without_gradient(name, getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
 }
+_OPERATORS = _ARITHMETIC | _COMPARISONS
+_NUMPY_NAMES = {
+    **{"subtract": "sub", "multiply": "mul", "divide": "truediv", "floor_divide": "floordiv", "remainder": "mod"},
+    **{"power": "pow", "left_shift": "lshift", "right_shift": "rshift", "equal": "eq", "not_equal": "ne"},
+    **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
+}
+
+
+def _array_ufunc(self: LoDTensor, ufunc: Any, method: str, *operands: Any, **options: Any) -> LoDTensor:
+    """NumPy sends `array + tensor` here, and also its functions, which would lose the LoD and the gradient."""
+    name = _NUMPY_NAMES.get(ufunc.__name__, ufunc.__name__.removeprefix("bitwise_"))
+    if name not in _OPERATORS or method != "__call__" or options:
+        raise bad_type(
+            f"NumPy's {ufunc.__name__} cannot take a LoDTensor. Use seqkit.ops, as in ops.tanh(x) or ops.sum(x); "
+            "or, outside a block and without a gradient, x.numpy()."
+        )
+    numbers = [x[()] if type(x) is np.ndarray and not x.shape else x for x in operands]  # as NumPy compares them
+    return _OPERATORS[name](*numbers)
+
+
 _invert = Map("invert", lambda x: ~x)
 _METHODS: dict[str, Callable[..., LoDTensor]] = {
-    **{f"__{name}__": _method(function, False) for name, function in (_ARITHMETIC | _COMPARISONS).items()},
+    **{f"__{name}__": _method(function, False) for name, function in _OPERATORS.items()},
     **{f"__r{name}__": _method(function, True) for name, function in _ARITHMETIC.items()},
     "__neg__": lambda self: pointwise.negative(self),
     "__pos__": lambda self: self,
     "__invert__": lambda self: _invert(self),
-    "__abs__": pointwise.absolute,
+    "__abs__": pointwise.abs,
     "__getitem__": getitem,
+    "__array_ufunc__": _array_ufunc,
     "astype": astype,
     "detach": detach,
 }
+
+
+def _in_place(function: _Binary) -> _Binary:
+    """Without it, `p -= lr * p.grad` would only rebind the name, and train nothing."""
+
+    def method(self: Parameter, other: Any) -> LoDTensor:
+        if mode.recording:
+            raise bad_value(
+                "a parameter cannot be changed in place while gradients are recorded. To update it, do so within "
+                "`with sk.no_grad():`, or use an optimiser. To compute with it, write `y = p + x`."
+            )
+        self.assign(function(self, other))
+        return self
+
+    return method
+
+
 for _name, _function in _METHODS.items():
     setattr(LoDTensor, _name, _function)
+for _name in ("add", "sub", "mul", "truediv"):
+    setattr(Parameter, f"__i{_name}__", _in_place(_ARITHMETIC[_name]))

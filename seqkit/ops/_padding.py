@@ -9,7 +9,7 @@ from seqkit_kernels.segments import Segments
 
 from .._core import host
 from .._core.arguments import whole_number
-from .._core.mode import user_line
+from .._core.errors import bad_value
 from .._core.tensor import LoDTensor, constant
 from .._primitives import dense, rules, sequence
 from .._primitives.composite import composite
@@ -20,7 +20,7 @@ from .._primitives.sequence import counts, require_integers, require_lod
 
 def _checked_maxlen(who: str, maxlen: int | None, x: LoDTensor) -> int | None:
     if maxlen is None and x._trace:
-        raise ValueError(f"{who}: in a block, rows must keep one shape at every step, so give maxlen ({user_line()}).")
+        raise bad_value(f"{who}: in a block, rows must keep one shape at every step, so give maxlen.")
     return None if maxlen is None else whole_number(who, "maxlen", maxlen, least=0)
 
 
@@ -34,7 +34,7 @@ def sequence_pad(x: LoDTensor, pad_value: Any = 0, maxlen: int | None = None) ->
         host.exactly("sequence_pad", "pad_value", pad_value, x.dtype)
     padding = dense.as_operands("sequence_pad", [x, pad_value])[1].detach()
     if padding.shape not in ((), (1,), x.shape[1:], (1, *x.shape[1:])):
-        raise ValueError(
+        raise bad_value(
             f"sequence_pad: pad_value must be a number or one row {rules.show(x.shape[1:])} for all sequences, "
             f"not {rules.show(padding.shape)}."
         )
@@ -47,7 +47,7 @@ def sequence_pad(x: LoDTensor, pad_value: Any = 0, maxlen: int | None = None) ->
 def _pad(x: LoDTensor, padding: LoDTensor, maxlen: int | None) -> LoDTensor:
     *outer, level = x._levels()
     if maxlen is not None and maxlen < level.longest:
-        raise ValueError(f"sequence_pad: maxlen is {maxlen}, but sequence {level.order[0]} has {level.longest} rows.")
+        raise bad_value(f"sequence_pad: maxlen is {maxlen}, but sequence {level.order[0]} has {level.longest} rows.")
     positions = np.arange(level.longest if maxlen is None else maxlen)
     rows = np.where(positions < level.lengths[:, None], level.offsets[:-1, None] + positions, level.total)
     return take_rows(x, rows, outer, padding)
@@ -57,14 +57,14 @@ def sequence_unpad(x: LoDTensor, length: Any) -> LoDTensor:
     """The rows `x[i, :length[i]]` of `x [N, L, ...]`, as sequences. A LoD of `x` becomes their outer levels."""
     x, length = as_tensors("sequence_unpad", x, length)
     if x.ndim < 2:
-        raise ValueError(f"sequence_unpad: x must be [sequences, padded length, ...], not {rules.show(x.shape)}.")
+        raise bad_value(f"sequence_unpad: x must be [sequences, padded length, ...], not {rules.show(x.shape)}.")
     return composite("sequence_unpad", _unpad, [x, length])
 
 
 def _unpad(x: LoDTensor, length: LoDTensor) -> LoDTensor:
     (count, longest, *row_shape), lengths = x.shape, counts("sequence_unpad", "length", length, x.shape[0])
     if lengths.max(initial=0) > longest:
-        raise ValueError(
+        raise bad_value(
             f"sequence_unpad: sequence {lengths.argmax()} has length {lengths.max()}, but x has room for {longest}."
         )
     level, rows = Segments(lengths), dense.reshape(x, (count * longest, *row_shape))

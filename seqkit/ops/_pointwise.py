@@ -1,24 +1,100 @@
 """Ops that work element by element. Each is a formula and its gradients, as functions of `(dy, y, *operands)`."""
 
+import inspect
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from seqkit_kernels import formula as f
 
 from .._core.arguments import number, one_of
+from .._core.errors import bad_type, bad_value
 from .._core.tensor import LoDTensor
 from .._primitives import dense, random
 from .._primitives.dense import Map, as_tensor
 
 
-def _softplus(x: f.Expr) -> f.Expr:
-    small = f.exp(-abs(x))
+def _pointwise(*gradients: Callable[..., f.Expr]) -> Callable[[Callable[..., f.Expr]], Callable[..., LoDTensor]]:
+    """Makes a formula a public op on tensors, with the formula's name, parameters and docstring."""
+
+    def define(formula: Callable[..., f.Expr]) -> Callable[..., LoDTensor]:
+        op, signature = Map(formula.__name__, formula, *gradients), inspect.signature(formula)
+
+        @wraps(formula)
+        def function(*operands: Any, **named: Any) -> LoDTensor:
+            if named or len(operands) != len(gradients):
+                operands = signature.bind(*operands, **named).args
+            return op(*operands)
+
+        return function
+
+    return define
+
+
+@_pointwise(lambda dy, y, x: dy * (y * (1 - y)))
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`, with the shape and LoD of `x`."""
+    return f.sigmoid(x)
+
+
+@_pointwise(lambda dy, y, x: dy * (1 - y * y))
+def tanh(x: Any) -> Any:
+    """The hyperbolic tangent, with the shape and LoD of `x`."""
+    return f.tanh(x)
+
+
+@_pointwise(lambda dy, y, x: f.select(y <= 0, 0, dy))
+def relu(x: Any) -> Any:
+    """`max(x, 0)`, with the shape and LoD of `x`. The gradient at 0 is 0."""
+    return f.maximum(x, 0)
+
+
+@_pointwise(lambda dy, y, x: dy * y)
+def exp(x: Any) -> Any:
+    """`e ** x`, with the shape and LoD of `x`."""
+    return f.exp(x)
+
+
+@_pointwise(lambda dy, y, x: dy / x)
+def log(x: Any) -> Any:
+    """The natural logarithm, with the shape and LoD of `x`."""
+    return f.log(x)
+
+
+@_pointwise(lambda dy, y, x: dy / (y + y))
+def sqrt(x: Any) -> Any:
+    """The square root, with the shape and LoD of `x`."""
+    return f.sqrt(x)
+
+
+@_pointwise(lambda dy, y, x: f.select(x < 0, -dy, f.select(f.equal(x, 0), 0, dy)))
+def abs(x: Any) -> Any:
+    """The absolute value, with the shape and LoD of `x`. The gradient at 0 is 0."""
+    return f.absolute(x)
+
+
+@_pointwise(lambda dy, y, x: dy * f.sigmoid(x))
+def softplus(x: Any) -> Any:
+    """`log(1 + exp(x))` without overflow, with the shape and LoD of `x`."""
+    small = f.exp(-f.absolute(x))
     rounded = (1 + small) - 1  # log(1 + small) is corrected for what that sum lost
     return f.maximum(x, 0) + f.select(f.equal(rounded, 0), small, f.log(1 + small) * (small / rounded))
 
 
 def _if_larger(a: f.Expr, b: f.Expr, dy: f.Expr) -> f.Expr:
     return f.select(a > b, dy, f.select(f.equal(a, b), dy * 0.5, 0))
+
+
+@_pointwise(lambda dy, y, a, b: _if_larger(a, b, dy), lambda dy, y, a, b: _if_larger(b, a, dy))
+def maximum(a: Any, b: Any) -> Any:
+    """The larger of two tensors or numbers, in their broadcast shape; equals share the gradient."""
+    return f.maximum(a, b)
+
+
+@_pointwise(lambda dy, y, a, b: _if_larger(b, a, dy), lambda dy, y, a, b: _if_larger(a, b, dy))
+def minimum(a: Any, b: Any) -> Any:
+    """The smaller of two tensors or numbers, in their broadcast shape; equals share the gradient."""
+    return f.minimum(a, b)
 
 
 subtract = Map("subtract", lambda a, b: a - b, lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy)
@@ -32,31 +108,11 @@ power = Map(
     lambda dy, y, a, b: f.select(f.equal(b, 0), 0, dy * b * a ** (b - 1)),
     lambda dy, y, a, b: f.select(f.equal(a, 0), 0, dy * y * f.log(a)),
 )
-_sigmoid = Map("sigmoid", lambda x: f.sigmoid(x), lambda dy, y, x: dy * (y * (1 - y)))
-_tanh = Map("tanh", lambda x: f.tanh(x), lambda dy, y, x: dy * (1 - y * y))
-_relu = Map("relu", lambda x: f.maximum(x, 0), lambda dy, y, x: f.select(y <= 0, 0, dy))
 leaky = Map(
     "leaky_relu",
     lambda x, slope: f.select(x > 0, x, x * slope),
     lambda dy, y, x, slope: f.select(x > 0, dy, dy * slope),
     lambda dy, y, x, slope: f.select(x > 0, 0, dy * x),
-)
-_exp = Map("exp", lambda x: f.exp(x), lambda dy, y, x: dy * y)
-_log = Map("log", lambda x: f.log(x), lambda dy, y, x: dy / x)
-_sqrt = Map("sqrt", lambda x: f.sqrt(x), lambda dy, y, x: dy / (y + y))
-_abs = Map("abs", lambda x: abs(x), lambda dy, y, x: f.select(x < 0, -dy, f.select(f.equal(x, 0), 0, dy)))
-_soft = Map("softplus", _softplus, lambda dy, y, x: dy * f.sigmoid(x))
-_maximum = Map(
-    "maximum",
-    lambda a, b: f.maximum(a, b),
-    lambda dy, y, a, b: _if_larger(a, b, dy),
-    lambda dy, y, a, b: _if_larger(b, a, dy),
-)
-_minimum = Map(
-    "minimum",
-    lambda a, b: f.minimum(a, b),
-    lambda dy, y, a, b: _if_larger(b, a, dy),
-    lambda dy, y, a, b: _if_larger(a, b, dy),
 )
 _at_least = Map(
     "clip",
@@ -79,60 +135,10 @@ _where = Map(
 )
 
 
-def sigmoid(x: LoDTensor) -> LoDTensor:
-    """`1 / (1 + exp(-x))`, with the shape and LoD of `x`."""
-    return _sigmoid(x)
-
-
-def tanh(x: LoDTensor) -> LoDTensor:
-    """The hyperbolic tangent, with the shape and LoD of `x`."""
-    return _tanh(x)
-
-
-def relu(x: LoDTensor) -> LoDTensor:
-    """`max(x, 0)`, with the shape and LoD of `x`. The gradient at 0 is 0."""
-    return _relu(x)
-
-
-def exp(x: LoDTensor) -> LoDTensor:
-    """`e ** x`, with the shape and LoD of `x`."""
-    return _exp(x)
-
-
-def log(x: LoDTensor) -> LoDTensor:
-    """The natural logarithm, with the shape and LoD of `x`."""
-    return _log(x)
-
-
-def sqrt(x: LoDTensor) -> LoDTensor:
-    """The square root, with the shape and LoD of `x`."""
-    return _sqrt(x)
-
-
-def absolute(x: LoDTensor) -> LoDTensor:
-    """The absolute value, with the shape and LoD of `x`. The gradient at 0 is 0."""
-    return _abs(x)
-
-
-def softplus(x: LoDTensor) -> LoDTensor:
-    """`log(1 + exp(x))` without overflow, with the shape and LoD of `x`."""
-    return _soft(x)
-
-
-def maximum(a: Any, b: Any) -> LoDTensor:
-    """The larger of two tensors or numbers, in their broadcast shape; equals share the gradient."""
-    return _maximum(a, b)
-
-
-def minimum(a: Any, b: Any) -> LoDTensor:
-    """The smaller of two tensors or numbers, in their broadcast shape; equals share the gradient."""
-    return _minimum(a, b)
-
-
 def clip(x: LoDTensor, min: Any = None, max: Any = None) -> LoDTensor:
     """`x` limited to `[min, max]`. Each bound is a number, a tensor or None. At a bound, `x` has the gradient."""
     if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
-        raise ValueError(f"clip: the lower bound {min} is above the upper bound {max}.")
+        raise bad_value(f"clip: the lower bound {min} is above the upper bound {max}.")
     x = as_tensor("clip", x) if min is None else _at_least(x, min)
     return x if max is None else _at_most(x, max)
 
@@ -141,7 +147,7 @@ def where(condition: LoDTensor, a: Any, b: Any) -> LoDTensor:
     """`a` where the boolean `condition` holds and `b` elsewhere, in their broadcast shape. Either may be a number."""
     condition = as_tensor("where", condition, (a, b))
     if condition.dtype != f.BOOL:
-        raise TypeError(f"where: the condition must be boolean, such as `x > 0`, not {condition.dtype}.")
+        raise bad_type(f"where: the condition must be boolean, such as `x > 0`, not {condition.dtype}.")
     return _where(condition, a, b)
 
 

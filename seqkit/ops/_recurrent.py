@@ -4,6 +4,7 @@ from typing import Any
 
 from seqkit_kernels.backend import Shape
 
+from .._core.errors import bad_value
 from .._core.tensor import LoDTensor
 from .._primitives import rules
 from .._primitives.dense import as_tensors
@@ -24,7 +25,7 @@ def _checked(who: str, x: Any, weight: Any, bias: Any, gates: int, bias_blocks: 
     expected: list[Shape] = [(tensors[0].shape[0], gates * size), (size, gates * size), (1, bias_blocks * size)]
     for name, tensor, shape in zip(("x", "weight", "bias"), tensors, expected, strict=True):
         if tensor.shape not in (shape, shape[1:] if name == "bias" else shape) or tensor.dtype.kind != "f":
-            raise ValueError(
+            raise bad_value(
                 f"{who}: with {size} hidden units (the rows of weight) and these options, {name} must be a "
                 f"floating-point {rules.show(shape)}, not {tensor.dtype} {rules.show(tensor.shape)}."
             )
@@ -56,7 +57,7 @@ def dynamic_lstm(
         checked_activation(who, a) for a in (gate_activation, candidate_activation, cell_activation)
     )
     if (h_0 is None) != (c_0 is None):
-        raise ValueError("dynamic_lstm: give both h_0 and c_0, or neither.")
+        raise bad_value("dynamic_lstm: give both h_0 and c_0, or neither.")
     inits = [initial_state(who, state, x, size) for state in (h_0, c_0)]
     bias, *peepholes = split(bias, [4 * size, size, size, size]) if use_peepholes else [bias]
 

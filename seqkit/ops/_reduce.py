@@ -8,6 +8,7 @@ import numpy as np
 from seqkit_kernels import formula as f
 
 from .._core.arguments import axis_of
+from .._core.errors import bad_value
 from .._core.mode import mode
 from .._core.op import apply, widened
 from .._core.tensor import LoDTensor, constant
@@ -28,7 +29,7 @@ def _axes(who: str, x: LoDTensor, axis: Axes) -> list[int]:
     listed = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     axes = sorted(axis_of(who, each, x.ndim) for each in listed)
     if len(set(axes)) != len(axes):
-        raise ValueError(f"{who}: an axis is repeated in {axis}.")
+        raise bad_value(f"{who}: an axis is repeated in {axis}.")
     for each in axes:
         rules.keeps_sequences_apart(who, x, each)
     return axes
@@ -36,7 +37,7 @@ def _axes(who: str, x: LoDTensor, axis: Axes) -> list[int]:
 
 def _reduce(kind: str, x: LoDTensor, axes: list[int], keepdims: bool) -> LoDTensor:
     if kind != "sum" and any(x.shape[axis] == 0 for axis in axes):
-        raise ValueError(f"{kind}: there is nothing to choose from along an empty axis of {rules.show(x.shape)}.")
+        raise bad_value(f"{kind}: there is nothing to choose from along an empty axis of {rules.show(x.shape)}.")
     shape = tuple(1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes)
     y = dense.summable(x) if kind == "sum" or x.dtype == f.BOOL else x
     if len(axes) > 1:
@@ -138,9 +139,10 @@ def cross_entropy(logits: LoDTensor, labels: LoDTensor) -> LoDTensor:
     """`[T, 1]`: `-log(softmax(logits)[label])` for logits `[T, K]` and integer labels `[T]` or `[T, 1]`."""
     logits, labels = as_tensors("cross_entropy", logits, labels)
     if logits.ndim != 2 or labels.shape not in (logits.shape[:1], (logits.shape[0], 1)):
-        raise ValueError(
+        raise bad_value(
             f"cross_entropy: logits must be [T, classes] and labels [T] or [T, 1], "
-            f"but they are {rules.show(logits.shape)} and {rules.show(labels.shape)}."
+            f"but they are {rules.show(logits.shape)} and {rules.show(labels.shape)}. Labels are class numbers, not "
+            "one-hot rows. For one label per sequence, pool the rows first with ops.sequence_pool."
         )
     rules.common_lod("cross_entropy", [logits, labels])
     labels = dense.row_shaped(checked_ids("cross_entropy", labels, logits.shape[1]), (1,))
@@ -152,7 +154,7 @@ def mse(x: LoDTensor, y: LoDTensor) -> LoDTensor:
     """`[T, 1]`: the mean squared difference in each row of two tensors of one shape."""
     x, y = as_tensors("mse", x, y)
     if not x.shape or not y.shape or (x.shape[0], x.shape[1:] or (1,)) != (y.shape[0], y.shape[1:] or (1,)):
-        raise ValueError(f"mse: the shapes {rules.show(x.shape)} and {rules.show(y.shape)} must be equal.")
+        raise bad_value(f"mse: the shapes {rules.show(x.shape)} and {rules.show(y.shape)} must be equal.")
     rules.check_floats("mse", [widened(x), widened(y)])
     rules.common_lod("mse", [x, y])
     x, y = (dense.row_shaped(each, (math.prod(each.shape[1:]),)) for each in (x, y))

@@ -5,6 +5,7 @@ from numbers import Real
 from seqkit_kernels import formula as f
 
 from .._core.arguments import one_of
+from .._core.errors import bad_type, bad_value
 from .._core.op import apply
 from .._core.tensor import ROWS, LoDTensor
 from .._primitives import dense, sequence
@@ -35,7 +36,7 @@ def sequence_pool(x: LoDTensor, pool_type: str, pad_value: float = 0.0) -> LoDTe
     x = as_tensor("sequence_pool", x)
     require_lod("sequence_pool", x)
     if not isinstance(pad_value, Real):
-        raise TypeError(f"sequence_pool: pad_value must be a number, not {pad_value!r}.")
+        raise bad_type(f"sequence_pool: pad_value must be a number, not {pad_value!r}.")
     if one_of("sequence_pool", "pool_type", pool_type, _POOL_TYPES) in _SCALED:
         y = _SCALED[pool_type](pool("sum", x := dense.floating(x)), dense.astype(sequence.lengths(x), x.dtype))
     else:
@@ -61,7 +62,7 @@ def sequence_expand_as(x: LoDTensor, y: LoDTensor) -> LoDTensor:
     x, y = as_tensors("sequence_expand_as", x, y)
     require_lod("sequence_expand_as", y)
     if not x.shape:
-        raise ValueError("sequence_expand_as: x is 0-d, but needs a row for each sequence of y.")
+        raise bad_value("sequence_expand_as: x is 0-d, but needs a row for each sequence of y.")
     if y.shape[0] == ROWS and x.shape[0] == 1 and x._lod is None:
         return dense.for_each_row(x, y, x.shape[1:])
     return expand(x, y)

@@ -10,6 +10,7 @@ from seqkit_kernels.backend import Array, Backend
 from seqkit_kernels.formula import Expr, Formula
 
 from .._core.arguments import number
+from .._core.errors import bad_value
 from .._core.parameter import Parameter
 from ..nn._layer import members_of
 from ._schedules import Schedule
@@ -33,7 +34,7 @@ class Optimizer:
 
     def __init__(self, model: Any, lr: float | Schedule) -> None:
         if isinstance(model, list | tuple) and not model:
-            raise ValueError(
+            raise bad_value(
                 f"{type(self).__name__}: the list of parameters is empty. A layer makes its parameters on its "
                 "first call, so pass the layer itself rather than layer.parameters()."
             )
@@ -129,7 +130,7 @@ class Adam(Optimizer):
         super().__init__(model, lr)
         who = type(self).__name__
         if len(betas) != 2 or any(number(who, "a beta", beta) >= 1 for beta in betas):
-            raise ValueError(f"{who}: betas must be two numbers from 0 to below 1, not {betas}.")
+            raise bad_value(f"{who}: betas must be two numbers from 0 to below 1, not {betas}.")
         self.betas, self.eps = (float(betas[0]), float(betas[1])), number(who, "eps", eps)
         self.weight_decay = number(who, "weight_decay", weight_decay)
 

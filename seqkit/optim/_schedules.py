@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from .._core.arguments import number, whole_number
+from .._core.errors import bad_value
 
 Schedule = Callable[[int], float]
 
@@ -22,7 +23,7 @@ def _decay(peak: float, final: float, warmup_steps: int, steps: int, cosine: boo
 
 def _checked_decay(who: str, peak: float, steps: int, warmup_steps: int, final: float, cosine: bool) -> Schedule:
     if whole_number(who, "warmup_steps", warmup_steps, least=0) > whole_number(who, "steps", steps, least=0):
-        raise ValueError(f"{who}: warmup_steps is {warmup_steps}, but is part of steps, which is only {steps}.")
+        raise bad_value(f"{who}: warmup_steps is {warmup_steps}, but is part of steps, which is only {steps}.")
     return partial(_decay, number(who, "peak", peak), number(who, "final", final), warmup_steps, steps, cosine)
 
 

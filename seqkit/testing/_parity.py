@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels import get_backend, hardware
+from seqkit_kernels import hardware
 
+from .._core.devices import backend_for
 from .._core.mode import FLOAT64, using
 from .._core.tensor import LoDTensor
 from .._recurrent.scan import PATHS, checked_path
@@ -37,14 +38,14 @@ def check_parity(
     """
     devices = hardware() if devices is None else [devices] if isinstance(devices, str) else devices
     paths = PATHS if paths is None else [paths] if isinstance(paths, str) else paths
-    runs = list(dict.fromkeys((get_backend(d).name, checked_path("check_parity", p)) for d in devices for p in paths))
+    runs = list(dict.fromkeys((backend_for(d).name, checked_path("check_parity", p)) for d in devices for p in paths))
     if len(runs) < 2:
         raise NothingToCheck(f"check_parity: nothing was compared, since there is only {runs} to run on.")
     trial = Trial("check_parity", model, inputs, parameters, seed)
     sequences = max([len(x) for x in inputs if isinstance(x, LoDTensor) and x.shape], default=1)
 
     def results(device: str, path: str) -> dict[str, tuple[LoDTensor, np.ndarray]]:
-        with using(device=get_backend(device), path=path):
+        with using(device=backend_for(device), path=path):
             outputs = trial.outputs(recording=True)
         gradients = trial.gradients(outputs)
         named = {f"output {i}": (y, y.numpy()) for i, y in enumerate(outputs)}

@@ -8,10 +8,11 @@ import numpy as np
 
 from .._core import seeding, tape
 from .._core.mode import using
+from .._core.nested import tensors_in
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
 from ..nn._layer import Layer, members_of
-from ..nn._samples import as_inputs, tensors_in
+from ..nn._samples import as_inputs
 from ._report import NothingToCheck
 
 

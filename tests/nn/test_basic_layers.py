@@ -90,7 +90,6 @@ def test_a_trained_mlp_gives_a_row_the_same_bits_alone_as_in_a_batch(device, rng
 ROW = np.ones((1, 3), np.float32)
 BAD = {
     "no units": (lambda: nn.Dense(0), ValueError, "units"),
-    "input size given": (lambda: nn.Dense(3, 4), ValueError, "activation"),
     "another width": (lambda: nn.Dense(2).setup([4])(ROW), ValueError, "set up for"),
     "another count": (lambda: nn.Dense(2).setup([3])(ROW, ROW), ValueError, "1 inputs"),
     "a list of inputs": (lambda: nn.Dense(2)([sk.LoDTensor(ROW)] * 2), ValueError, "separate arguments"),

@@ -150,7 +150,7 @@ def test_batch_norm_trains_on_one_row_without_spoiling_its_variance():
 
 def test_batch_norm_in_training_is_refused_in_a_block(rng):
     rnn = sk.DynamicRNN()
-    with pytest.raises(ValueError, match=r"BatchNorm in training would mix.*test_shapes.py"), rnn.block():
+    with pytest.raises(ValueError, match=r"(?s)BatchNorm in training would mix.*test_shapes.py"), rnn.block():
         nn.BatchNorm()(rnn.step_input(random_tensor(rng, [2], 3)))
 
 

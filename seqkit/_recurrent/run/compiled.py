@@ -8,6 +8,7 @@ from seqkit_kernels.formula import BOOL, INT64
 from seqkit_kernels.segments import Segments
 
 from ..._core import lod
+from ..._core.errors import bad_value
 from ..._core.lod import LoD
 from ..._core.mode import mode
 from ..._core.tensor import LoDTensor, zero
@@ -88,4 +89,4 @@ class CompiledLoop:
         alike = (pair[0] < len(self._block.steps)) == (pair[1] < len(self._block.steps))
         a, b = (inputs[i]._lod.levels[0] if alike else self._per_step(i, inputs, steps) for i in pair)
         if problem := lod.difference([a], [b]):
-            raise ValueError(f"DynamicRNN: the block combines two inputs row by row, but their LoDs differ: {problem}.")
+            raise bad_value(f"DynamicRNN: the block combines two inputs row by row, but their LoDs differ: {problem}.")

@@ -13,6 +13,7 @@ import numpy as np
 from onnx import AttributeProto, defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from ..._core.errors import bad_value
 from .cells import OPERATORS
 
 _STANDARD = ("", "ai.onnx")
@@ -44,7 +45,7 @@ class Chain:
         self._timed = False  # whether a recurrent node has shown which axis counts steps
         sizes = [size.dim_value for size in inputs[source].type.tensor_type.shape.dim] or [0, 0, 0]
         if len(sizes) not in (2, 3):
-            raise ValueError(f"the input {source!r} must be [steps, batch, D] or [steps, batch], in either order")
+            raise bad_value(f"the input {source!r} must be [steps, batch, D] or [steps, batch], in either order")
         self._advance(source, _probe([size or default for size, default in zip(sizes, _PROBE, strict=False)]))
 
     def _source(self, inputs: Collection[str]) -> str:
@@ -57,7 +58,7 @@ class Chain:
                 return found.pop()
             reached = set().union(*(sources.get(name, ()) for name in node.input if node.op_type != "Shape"))
             sources |= dict.fromkeys(node.output, reached)
-        raise ValueError("the graph has no LSTM, GRU or RNN node")
+        raise bad_value("the graph has no LSTM, GRU or RNN node")
 
     def _advance(self, name: str, value: np.ndarray, rows: np.ndarray | None = None) -> None:
         """`value` is the newest layer's output, and `rows` the same with steps and batch first."""
@@ -90,7 +91,7 @@ class Chain:
             if name not in self._latest or not any(
                 np.array_equal(self._values[name].ravel(), a.ravel()) for a in arrangements
             ):
-                raise ValueError(f"the output {name!r} is not the last layer's rows as they are")
+                raise bad_value(f"the output {name!r} is not the last layer's rows as they are")
 
     def _run(self, node: Any) -> None:
         feeds = {name: self._values[name] for name in node.input if name}

@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ... import nn
+from ..._core.errors import bad_value, cause
 from .._weights import cell_values, filled
 from .cells import ACTIVATIONS, OPERATORS, PEEPHOLES, reordered
 from .chain import Chain, Link, Unsupported
@@ -32,16 +33,16 @@ def layer_in(path: Path) -> nn.Layer:
         if not model.graph.node or not model.opset_import:
             raise DecodeError("its nodes or its opset are missing")
     except (DecodeError, onnx.checker.ValidationError) as error:
-        raise ValueError(f"{who}: this is not a whole ONNX model ({error}).") from None
+        raise bad_value(f"{who}: this is not a whole ONNX model ({error}).") from None
     steps: list[_Step] = []
     try:
         for link in Chain(model, _READERS).links():
             _READERS[link.node.op_type](link, steps)
         layers = _layers(steps)
     except KeyError as error:
-        raise ValueError(f"{who}: a node uses {error}, which no earlier node gives.") from None
+        raise bad_value(f"{who}: a node uses {error}, which no earlier node gives.") from None
     except ValueError as error:
-        raise ValueError(f"{who}: {str(error).rstrip('.')}.") from error
+        raise bad_value(f"{who}: {cause(error).rstrip('.')}.") from error
     return layers[0] if len(layers) == 1 else nn.Sequential(*layers)
 
 

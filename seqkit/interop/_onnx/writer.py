@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from ... import nn
+from ..._core.errors import bad_type, bad_value
 from ...ops._pointwise import LEAK
 from .cells import ACTIVATIONS, OPERATORS, PEEPHOLES, reordered
 
@@ -16,12 +17,12 @@ _CELLS = {operator.layer._cell: name for name, operator in OPERATORS.items()}
 
 def model_of(layer: Any, initial_states: bool) -> Any:
     if not isinstance(layer, nn.Layer):
-        raise TypeError(f"to_onnx takes a layer and then a path, not a {type(layer).__name__}.")
+        raise bad_type(f"to_onnx takes a layer and then a path, not a {type(layer).__name__}.")
     chain = list(_chain(layer, ""))
     if unbuilt := [name or type(each).__name__ for name, each in layer._layers().items() if each._has_yet_to_build()]:
-        raise ValueError(f"to_onnx: {unbuilt[0]} has no parameters yet; call the layer, or its setup(), first.")
+        raise bad_value(f"to_onnx: {unbuilt[0]} has no parameters yet; call the layer, or its setup(), first.")
     if not layer.parameters():
-        raise ValueError("to_onnx: the layer has no parameters, so the width and dtype of its input are unknown.")
+        raise bad_value("to_onnx: the layer has no parameters, so the width and dtype of its input are unknown.")
     graph = _Graph(layer.parameters()[0].dtype, initial_states)
     x = graph.input_for(chain)
     for prefix, each in chain:
@@ -53,7 +54,7 @@ def _chain(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _refusal(prefix: str, what: str) -> ValueError:
-    return ValueError(
+    return bad_value(
         f"to_onnx: {prefix.rstrip('.') or 'the layer'} {what}, which cannot be exported. A Sequential of LSTM, GRU, "
         "RNN, Embedding, Dense, LayerNorm, Activation, Softmax and Dropout can."
     )

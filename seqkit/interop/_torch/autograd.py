@@ -8,7 +8,9 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from ..._core import lod, tape
+from ..._core.errors import bad_value
 from ..._core.mode import using
+from ..._core.nested import replaced
 from ..._core.parameter import Parameter, Statistic
 from ..._core.tensor import LoDTensor
 from . import ragged
@@ -34,20 +36,9 @@ def lend(pairs: Sequence[tuple[Parameter, Any]]) -> None:
     for parameter, tensor in pairs:
         storage = ragged.shared(tensor)
         if storage.shape != parameter.shape:
-            raise ValueError(f"to_torch: a parameter of shape {parameter.shape} now has shape {storage.shape}.")
+            raise bad_value(f"to_torch: a parameter of shape {parameter.shape} now has shape {storage.shape}.")
         parameter._borrow(storage, Loan(tensor))
         parameter.requires_grad = tensor.requires_grad
-
-
-def replaced(value: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
-    """`value`, with `function` applied to whatever is of these kinds within its tuples, lists and dicts."""
-    if isinstance(value, kinds):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: replaced(item, kinds, function) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([replaced(item, kinds, function) for item in value])
-    return value
 
 
 def _draw_key() -> int:
@@ -98,7 +89,7 @@ class Call:
         seeds = [(y._edge, form.enter(dy)) for (y, form), dy in pairs if y._edge and dy is not None]
         found = tape.gradients(seeds)
         if not found.keys() <= {leaf for _, leaf in self._inputs}:
-            raise ValueError(
+            raise bad_value(
                 "to_torch: the result depends on seqkit parameters that the module does not have, so PyTorch cannot "
                 "train them. Give samples that make every parameter, and a function's layers as parameters=."
             )

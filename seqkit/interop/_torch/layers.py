@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ... import nn
+from ..._core.errors import bad_type, bad_value
 from .._weights import cell_values, filled
 
 _SOURCES = {"weight_x": ["weight_ih"], "weight_h": ["weight_hh"], "bias": ["bias_ih", "bias_hh"], "bias_n": ["bias_hh"]}
@@ -16,27 +17,27 @@ _SOURCES = {"weight_x": ["weight_ih"], "weight_h": ["weight_hh"], "bias": ["bias
 def convert(module: Any) -> nn.Layer:
     kind = next((kind for kind in _CONVERTERS if isinstance(module, kind)), None)
     if kind is None:
-        raise TypeError(
+        raise bad_type(
             f"from_torch takes one of torch.nn's {', '.join(kind.__name__ for kind in _CONVERTERS)}, "
             f"not a {type(module).__name__}. Convert a model's layers one by one."
         )
     if type(module).forward is not kind.forward:
-        raise ValueError(f"from_torch: {type(module).__name__} has a forward() of its own, which cannot be converted.")
+        raise bad_value(f"from_torch: {type(module).__name__} has a forward() of its own, which cannot be converted.")
     return _CONVERTERS[kind](module).train(module.training)
 
 
 def _refuse(module: Any, **defaults: Any) -> None:
     for option, default in defaults.items():
         if (value := getattr(module, option)) != default:
-            raise ValueError(f"from_torch: {type(module).__name__}'s option {option}={value!r} is not supported.")
+            raise bad_value(f"from_torch: {type(module).__name__}'s option {option}={value!r} is not supported.")
 
 
 def _values(module: Any, name: str) -> np.ndarray:
     tensor, who = getattr(module, name), f"from_torch: {type(module).__name__}.{name}"
     if not isinstance(tensor, torch.nn.Parameter):
-        raise ValueError(f"{who} is computed by a parametrization, weight_norm or pruning; remove that first.")
+        raise bad_value(f"{who} is computed by a parametrization, weight_norm or pruning; remove that first.")
     if tensor.dtype not in (torch.float32, torch.float64):
-        raise ValueError(f"{who} is {tensor.dtype}, which is not supported; call module.float() first.")
+        raise bad_value(f"{who} is {tensor.dtype}, which is not supported; call module.float() first.")
     return tensor.numpy(force=True)
 
 

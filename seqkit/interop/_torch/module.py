@@ -6,10 +6,12 @@ from typing import Any, NoReturn
 import torch
 
 from ... import nn
+from ..._core.errors import bad_type, bad_value
+from ..._core.nested import replaced
 from ..._core.parameter import Statistic
 from ...nn._layer import members_of
 from . import ragged
-from .autograd import THEIRS, Call, Loan, lend, replaced
+from .autograd import THEIRS, Call, Loan, lend
 from .threads import their_threads
 
 
@@ -22,7 +24,7 @@ class _Function(nn.Layer):
         return self._function(*inputs, **options)
 
     def __getstate__(self) -> NoReturn:
-        raise TypeError(
+        raise bad_type(
             "to_torch: a module made from a function cannot be copied or pickled, since the function would go on "
             "using the original's layers. Save its state_dict(), or write the function as an nn.Layer's forward()."
         )
@@ -30,17 +32,17 @@ class _Function(nn.Layer):
 
 def wrap(layer: Any, samples: tuple[Any, ...], parameters: Any) -> "Wrapper":
     if isinstance(layer, torch.nn.Module | type) or not callable(layer):
-        raise TypeError(
+        raise bad_type(
             f"to_torch takes a seqkit layer or a function, not {layer!r:.80}. For a torch.nn.LSTM, use accelerate()."
         )
     if not isinstance(layer, nn.Layer):
         layer = _Function(layer, [] if parameters is None else parameters)
     elif parameters is not None:
-        raise ValueError("to_torch: a layer brings its own parameters; parameters= is for a function.")
+        raise bad_value("to_torch: a layer brings its own parameters; parameters= is for a function.")
     if samples:
         layer.setup(*replaced(samples, THEIRS, lambda x: (rows := ragged.undress(x)).form.enter(rows.tensor)))
     elif not layer._called and any(each._has_yet_to_build() for each in layer._layers().values()):
-        raise ValueError(
+        raise bad_value(
             "to_torch: the layer has not made its parameters yet, so an optimiser would miss them. "
             "Give a row's shape or an example for each input, as in to_torch(layer, [64])."
         )
@@ -83,7 +85,7 @@ class Wrapper(torch.nn.Module):
     def run(self, x: Any, state: Any = None) -> Any:
         """A recurrent layer's output and final state, which is `[sequences, layers * directions * H]`."""
         if not isinstance(self.seqkit_layer, nn.Recurrent):
-            raise TypeError(f"run() is for recurrent layers; call this {type(self.seqkit_layer).__name__} directly.")
+            raise bad_type(f"run() is for recurrent layers; call this {type(self.seqkit_layer).__name__} directly.")
         return self._call(self.seqkit_layer.run, (x, state), {})
 
     def train(self, mode: bool = True) -> Any:

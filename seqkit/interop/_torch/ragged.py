@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from seqkit_kernels.segments import Segments
 
 from ..._core import lod
+from ..._core.errors import bad_type, bad_value
 from ..._core.tensor import LoDTensor
 from ..._primitives.dense import as_tensor
 
@@ -21,7 +22,7 @@ PLAIN, PACKED, JAGGED = "plain tensor", "PackedSequence", "jagged nested tensor"
 def shared(tensor: Any) -> LoDTensor:
     """The same memory, if it is contiguous."""
     if tensor.is_floating_point() and tensor.dtype not in (torch.float32, torch.float64):
-        raise TypeError(f"seqkit computes in float32 and float64, not {tensor.dtype}; convert with .float().")
+        raise bad_type(f"seqkit computes in float32 and float64, not {tensor.dtype}; convert with .float().")
     return LoDTensor(tensor.numpy(force=True)) if tensor.is_cpu else LoDTensor.from_dlpack(tensor.detach())
 
 
@@ -84,12 +85,12 @@ def undress(value: Any) -> Rows:
         by_rank = _exceeding(sizes)
         ranks = np.arange(len(by_rank)) if indices[1] is None else indices[1].numpy(force=True)
         if (sizes[1:] > sizes[:-1]).any() or not np.array_equal(np.sort(ranks), np.arange(len(by_rank))):
-            raise ValueError("this PackedSequence's batch_sizes grow, or its indices do not match them.")
+            raise bad_value("this PackedSequence's batch_sizes grow, or its indices do not match them.")
         return Rows(data, _packed(lod.from_lengths([by_rank[ranks]], data.shape), batch_sizes, ranks, *indices))
     if not value.is_nested:
         return Rows(value, Form())
     if value.layout != torch.jagged or isinstance(value.shape[1], int):
-        raise ValueError("a nested tensor must have layout=torch.jagged, and its sequences on axis 1.")
+        raise bad_value("a nested tensor must have layout=torch.jagged, and its sequences on axis 1.")
     data, offsets, lengths = value.values(), value.offsets(), value.lengths()
     starts = offsets.numpy(force=True).astype(np.int64)
     counts = np.diff(starts) if lengths is None else lengths.numpy(force=True)
@@ -113,7 +114,7 @@ def _jagged(structure: Any) -> Form:
 
 def form_for(who: str, x: LoDTensor, kind: str) -> Form:
     if len(x._levels()) != 1:
-        raise ValueError(
+        raise bad_value(
             f"{who}: a {kind} has one level of sequences, but this tensor has {len(x._levels())}. "
             "Choose one with x.with_lengths(x.recursive_sequence_lengths()[-1:])."
         )
@@ -122,7 +123,7 @@ def form_for(who: str, x: LoDTensor, kind: str) -> Form:
     (level,) = x._levels()
     if not level.count or not level.lengths.all():
         empty = f"sequence {level.lengths.argmin()}" if level.count else "the batch"
-        raise ValueError(f"{who}: {empty} is empty, which a PackedSequence cannot hold; use a {JAGGED}.")
+        raise bad_value(f"{who}: {empty} is empty, which a PackedSequence cannot hold; use a {JAGGED}.")
     ranks, device = _inverse(level.order), "cuda" if x.device == "cuda" else "cpu"
     indices = [torch.tensor(each, device=device) for each in (level.order, ranks)]
     return _packed(x._lod, torch.from_numpy(_exceeding(level.lengths[level.order])), ranks, *indices)
@@ -131,7 +132,7 @@ def form_for(who: str, x: LoDTensor, kind: str) -> Form:
 def entered(who: str, value: Any, kind: str) -> LoDTensor:
     rows = undress(value) if isinstance(value, PackedSequence | torch.Tensor) else None
     if rows is None or rows.form.kind != kind:
-        raise TypeError(f"{who} takes a {kind}, not a {rows.form.kind if rows else type(value).__name__}.")
+        raise bad_type(f"{who} takes a {kind}, not a {rows.form.kind if rows else type(value).__name__}.")
     return rows.form.enter(rows.tensor)
 
 

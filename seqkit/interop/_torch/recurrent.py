@@ -7,7 +7,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from ..._core import lod
-from .autograd import replaced
+from ..._core.errors import bad_type, bad_value
+from ..._core.nested import replaced
 from .layers import convert
 from .module import Wrapper
 from .ragged import Form, Rows, undress
@@ -20,7 +21,7 @@ class Replacement(Wrapper):
 
     def __init__(self, module: Any) -> None:
         if not isinstance(module, torch.nn.RNNBase):
-            raise TypeError(f"accelerate takes a torch.nn.LSTM, GRU or RNN, not a {type(module).__name__}.")
+            raise bad_type(f"accelerate takes a torch.nn.LSTM, GRU or RNN, not a {type(module).__name__}.")
         super().__init__(convert(module))
         for name in _SETTINGS:
             setattr(self, name, getattr(module, name))
@@ -37,7 +38,7 @@ class Replacement(Wrapper):
 
         def ours(state: Any) -> Any:
             if state.shape != shape:
-                raise ValueError(f"for this input an initial state must be {shape}, not {tuple(state.shape)}.")
+                raise bad_value(f"for this input an initial state must be {shape}, not {tuple(state.shape)}.")
             return state.reshape(cells, count, self.hidden_size).transpose(0, 1).flatten(1)
 
         def theirs(state: Any) -> Any:
@@ -49,7 +50,7 @@ class Replacement(Wrapper):
 
     def _rows_of_dense(self, x: Any) -> Rows:
         if x.ndim not in (2, 3):
-            raise ValueError(f"a recurrent layer takes a tensor of two or three axes, not {tuple(x.shape)}.")
+            raise bad_value(f"a recurrent layer takes a tensor of two or three axes, not {tuple(x.shape)}.")
         outer, by_time = x.shape[:-1], x.ndim == 3 and not self.batch_first
         count, steps = (1, *outer) if x.ndim == 2 else outer[::-1] if by_time else outer
         places = np.arange(steps * count).reshape(steps, count).T.ravel() if by_time and count > 1 else None

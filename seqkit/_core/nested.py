@@ -1,0 +1,25 @@
+"""Values within tuples, lists and dicts, as in a recurrent state."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .tensor import LoDTensor
+
+
+def tensors_in(value: Any) -> Iterator[LoDTensor]:
+    if isinstance(value, LoDTensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def replaced(value: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
+    """`value`, with `function` applied to whatever is of these kinds within its tuples, lists and dicts."""
+    if isinstance(value, kinds):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: replaced(item, kinds, function) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([replaced(item, kinds, function) for item in value])
+    return value
