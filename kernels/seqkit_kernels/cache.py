@@ -3,13 +3,17 @@
 import contextlib
 import hashlib
 import os
-import tempfile
+import re
 from collections.abc import Callable
 from pathlib import Path
 
+_MOST_FILES = 8192  # of some 20 KB each
+_OURS = re.compile("[0-9a-f]{64}")
+
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    """A cache file is a digest and then the code; one that is missing, damaged or unwritable costs a `build`."""
+    """A cache file is a digest and then the code. One that is missing, damaged, unwritable or still being written
+    by another process costs a `build`."""
     path = _folder() / hashlib.sha256(key.encode()).hexdigest()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -18,10 +22,16 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     image = build()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(image).digest() + image)
-        os.replace(file.name, path)
+        path.write_bytes(hashlib.sha256(image).digest() + image)
+        _drop_oldest(path.parent)
     return image
+
+
+def _drop_oldest(folder: Path) -> None:
+    names = list(filter(_OURS.fullmatch, os.listdir(folder)))
+    if len(names) > _MOST_FILES:
+        for path in sorted((folder / name for name in names), key=os.path.getmtime)[: len(names) // 2]:
+            path.unlink(missing_ok=True)
 
 
 def _folder() -> Path:

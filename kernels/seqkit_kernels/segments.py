@@ -1,8 +1,8 @@
 """One level of a ragged batch, on the host."""
 
-from functools import cached_property
-
 import numpy as np
+
+from .once import cached_property
 
 
 class Segments:

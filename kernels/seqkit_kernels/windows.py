@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+from .once import cached_property
 
 OUTSIDE = -1
 Pair = tuple[int, int]

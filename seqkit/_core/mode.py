@@ -19,6 +19,10 @@ class _Mode(threading.local):
     fast = False  # whether products may give up the invariance promise
     float: np.dtype = FLOAT32  # float64 in a gradient check, where it also replaces every float32 operand
 
+    def __init__(self) -> None:
+        """Every setting is in the thread's own dict from the start, so that one update restores them all."""
+        vars(self).update({name: value for name, value in vars(_Mode).items() if name[0] != "_"}, _previous=None)
+
 
 mode = _Mode()
 
@@ -32,13 +36,11 @@ class using(ContextDecorator):
     def __enter__(self) -> None:
         """What to restore is kept with the thread, so one object may be entered again, or from several threads."""
         current = mode.__dict__
-        current.update(self._settings, _previous=current.copy())
+        current |= {**self._settings, "_previous": {**current}}  # with no call after it, at which Ctrl-C could land
 
     def __exit__(self, *_: object) -> None:
         current = mode.__dict__
-        previous = current["_previous"]
-        current.clear()
-        current.update(previous)
+        current |= current["_previous"]
 
 
 def no_grad() -> using:

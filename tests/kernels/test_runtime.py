@@ -1,13 +1,15 @@
 """Compiling, caching, memory and threads."""
 
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import seqkit as sk
 from seqkit import nn, ops, optim
-from seqkit_kernels import get_backend
+from seqkit_kernels import cache, get_backend
 from seqkit_kernels.cpu import loop, memory, threads
 from seqkit_kernels.cpu.codegen import jit
 from support import assert_same_bits, random_tensor
@@ -22,6 +24,7 @@ SMALL_LSTM = """
     def digest(_=None):
         return hashlib.sha256(model(ids).numpy().tobytes()).hexdigest()
 """
+NO_COMPILER = "\n    import seqkit_kernels.cpu.codegen.jit as jit; jit.optimise = None"
 
 
 class Attender(nn.Layer):
@@ -98,7 +101,7 @@ def test_the_paths_are_different_schedules(rng, monkeypatch):
     layer, x, tasks = nn.LSTM(32), random_tensor(rng, list(range(200, 0, -1)), 4), []
     layer(x)
     monkeypatch.setattr(threads, "_pool", threads.Pool(2))
-    monkeypatch.setattr(threads.Pool, "run", lambda self, task, arguments, count: tasks.append(count))
+    monkeypatch.setattr(threads.Pool, "run", lambda self, task, count, *_: tasks.append(count))
     for layer.path in ("sequence", "batch", "auto"):
         layer(x)
     assert tasks == [200, 2, 6]
@@ -180,7 +183,50 @@ def test_a_fork_while_another_thread_compiles(run_python, tmp_path):
         compiler.join()
         print([os.waitpid(child, 0)[1] for child in children])
     """
-    assert run_python(script, SEQKIT_CACHE_DIR=str(tmp_path), NUMBA_CACHE_DIR=str(tmp_path)) == "[0, 0, 0]"
+    assert run_python(script, SEQKIT_CACHE_DIR=str(tmp_path)) == "[0, 0, 0]"
+
+
+@pytest.mark.parametrize("busy", ["planning", "llvm"])
+def test_a_fork_while_another_thread_is_held_up(run_python, busy):
+    script = f"""
+        import contextlib, os, signal, sys, threading, time
+        import llvmlite.binding, seqkit as sk
+        x, inside, parent = sk.LoDTensor([[1.0]], [1]), threading.Event(), os.getpid()
+        plans = sys.modules["seqkit._recurrent.plan.planned"]
+        def slowly(block, regroup=plans.regroup):
+            if os.getpid() == parent:
+                with llvmlite.binding.ffi.lib._lock if {busy == "llvm"} else contextlib.nullcontext():
+                    inside.set()
+                    time.sleep(0.3)
+            return regroup(block)
+        plans.regroup = slowly
+        threading.Thread(target=sk.nn.RNN(2), args=[x]).start()
+        inside.wait()
+        if not os.fork():
+            signal.alarm(100)
+            os._exit(sk.nn.RNN(3)(x).shape != (1, 3))
+        print(os.wait()[1])
+    """
+    assert run_python(script) == "0"
+
+
+def test_two_processes_share_a_cold_cache(run_python, tmp_path):
+    script = SMALL_LSTM + "\n    print(digest())"
+    with ThreadPoolExecutor(2) as both:
+        digests = set(both.map(lambda _: run_python(script, SEQKIT_CACHE_DIR=str(tmp_path)), range(2)))
+    assert digests == {run_python(NO_COMPILER + script, SEQKIT_CACHE_DIR=str(tmp_path))}
+
+
+def test_the_disk_cache_drops_its_oldest_files_and_nobody_elses(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEQKIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_MOST_FILES", 8)
+    (tmp_path / "notes").touch()
+    for key in map(str, range(9)):
+        for path in tmp_path.iterdir():
+            os.utime(path, (0, path.stat().st_mtime - 10))
+        cache.cached(key, lambda: b"first")
+    assert (tmp_path / "notes").exists()
+    assert [cache.cached(key, lambda: b"again") for key in "843"] == [b"first", b"first", b"again"]
 
 
 def test_a_damaged_cache_is_rebuilt_and_a_good_one_is_used(run_python, tmp_path):
@@ -190,21 +236,15 @@ def test_a_damaged_cache_is_rebuilt_and_a_good_one_is_used(run_python, tmp_path)
     for path, content in files.items():
         path.write_bytes(content[: len(content) // 2])
     assert files and run_python(script, SEQKIT_CACHE_DIR=str(tmp_path)) == expected
-    no_compiler = "\n    import seqkit_kernels.cpu.codegen.jit as jit; jit.optimise = None"
-    assert run_python(no_compiler + script, SEQKIT_CACHE_DIR=str(tmp_path)) == expected
+    assert run_python(NO_COMPILER + script, SEQKIT_CACHE_DIR=str(tmp_path)) == expected
 
 
 def test_nowhere_to_cache(run_python, tmp_path):
-    """Folders under a plain file cannot be made even by root. Numba is told to try no other place."""
+    """Folders under a plain file cannot be made even by root."""
     (blocked := tmp_path / "file").touch()
     script = SMALL_LSTM + "\n    ops.sum(model(ids)).backward(); print(np.isfinite(model[0].weight.grad.numpy()).all())"
-    folders = {name: str(blocked / "cache") for name in ("SEQKIT_CACHE_DIR", "NUMBA_CACHE_DIR", "HOME")}
-    assert run_python(script, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator", **folders) == "True"
-
-
-def test_importing_loads_no_compiler(run_python):
-    script = "import sys, seqkit; print([name for name in ('llvmlite', 'numba', 'scipy') if name in sys.modules])"
-    assert run_python(script) == "[]"
+    folders = {name: str(blocked / "cache") for name in ("SEQKIT_CACHE_DIR", "HOME")}
+    assert run_python(script, **folders) == "True"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from seqkit_kernels.cpu import threads, tiles
+from seqkit_kernels.cpu import jobs, tiles
 from seqkit_kernels.cpu.codegen.jit import optimise
 from seqkit_kernels.cpu.codegen.target import SHAPES, Target, host_target
 
@@ -50,5 +50,5 @@ def test_a_full_tile_keeps_its_sums_in_registers(name):
 
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_the_thread_pool_compiles(name):
-    machine, module = optimise(PROCESSORS[name][0], threads._generate)
+    machine, module = optimise(PROCESSORS[name][0], jobs.generate)
     assert "serve:" in machine.emit_assembly(module)

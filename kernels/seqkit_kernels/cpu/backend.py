@@ -12,13 +12,13 @@ from ..formula import INT64
 from ..once import once
 from ..program import Program
 from ..segments import Segments
-from . import convolution, crf, ctc, folding, loop, matmul, memory, pointwise, reduce, softmax
+from . import convolution, crf, ctc, folding, loop, matmul, memory, pointwise, reduce, scatter, softmax
 
 
 @once
-def _in_numba(module: str) -> ModuleType:
+def _decoding() -> ModuleType:
     """Numba loads slowly, and many programs never need it."""
-    return import_module(f".{module}", __package__)
+    return import_module(".decoding", __package__)
 
 
 class CpuBackend:
@@ -37,6 +37,7 @@ class CpuBackend:
     convolve = staticmethod(convolution.convolve)
     convolution_gradient = staticmethod(convolution.weight_gradient)
     crf = staticmethod(crf.crf)
+    scatter_add = staticmethod(scatter.scatter_add)
     ctc = staticmethod(ctc.ctc)
 
     def from_host(self, array: np.ndarray) -> np.ndarray:
@@ -86,28 +87,23 @@ class CpuBackend:
         # The ids are in range; the default mode would check them again, through a second copy of the result.
         return table.take(ids, 0, memory.empty((len(ids), table.shape[1]), table.dtype), mode="clip")
 
-    def scatter_add(self, rows: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
-        out = memory.zeros((count, rows.shape[1]), rows.dtype)
-        if rows.size:
-            _in_numba("indexing").scatter_add(rows, ids, out)
-        return out
-
     def top_k(self, x: np.ndarray, k: int) -> np.ndarray:
         out = memory.empty((len(x), k), INT64)
         if out.size:
-            _in_numba("indexing").top_k(x, out)
+            _decoding().top_k(x.size * k, x, out)
         return out
 
     def viterbi(self, emissions: np.ndarray, transitions: np.ndarray, steps: Segments) -> np.ndarray:
         out = memory.empty((steps.total, 1), INT64)
         if out.size:
-            _in_numba("decoding").viterbi(emissions, transitions, steps.offsets, out.ravel())
+            _decoding().viterbi(steps.total * transitions.size, emissions, transitions, steps.offsets, out.ravel())
         return out
 
     def edit_distance(self, a: np.ndarray, a_steps: Segments, b: np.ndarray, b_steps: Segments) -> np.ndarray:
         out = memory.empty((a_steps.count, 1), INT64)
         if out.size:
-            _in_numba("decoding").edit_distance(a.ravel(), a_steps.offsets, b.ravel(), b_steps.offsets, out.ravel())
+            arrays = a.ravel(), a_steps.offsets, b.ravel(), b_steps.offsets, out.ravel()
+            _decoding().edit_distance(a_steps.total * b_steps.longest, *arrays)
         return out
 
     def compile_loop(self, program: Program) -> Loop:

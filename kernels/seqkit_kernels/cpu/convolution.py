@@ -9,7 +9,7 @@ from llvmlite import ir
 from ..formula import INT64
 from ..once import once
 from ..windows import OUTSIDE, Windows
-from . import memory, pointwise, reduce, threads
+from . import jobs, memory, pointwise, reduce, threads
 from .codegen.code import Code
 from .codegen.jit import Library, Native
 from .codegen.target import Target, host_target
@@ -88,7 +88,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
         with code.range(0, filters) as f:
             code.store(weight + f * depth * item, lefts, f)
             code.store(bias + f * (panel * item), addends, f)
-        with code.range(*(images * panels).portion(task, tasks)) as piece:
+        with jobs.long_range(code, *(images * panels).portion(task, tasks)) as piece:
             image, index = piece // panels, piece % panels
             code.call(unfold, x + image * apart * item, channels, size, taps, starts, loads, index, packed)
             with code.range(0, filters) as f:
@@ -106,7 +106,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
         unfolded, packed = (scratch + (thread * 2 + i) * taps * (_CHANNEL_BLOCK * panel * item) for i in range(2))
         with code.range(0, filters) as f:
             code.store(partials + ((part * filters + f) * channels + first) * taps * item, outs, f)
-        with code.range(*(images * panels).portion(part, parts)) as piece:
+        with jobs.long_range(code, *(images * panels).portion(part, parts)) as piece:
             image, index = piece // panels, piece % panels
             source, depth = x + (image * channels + first) * size * item, (count - index * panel).at_most(panel)
             code.call(unfold, source, block, size, taps, starts, loads, index, unfolded)
@@ -137,9 +137,9 @@ def _convolve(x: np.ndarray, weight: np.ndarray, starts: np.ndarray, windows: Wi
         tables = memory.empty((pool.size, 3, filters), INT64)
         scratch = memory.empty((pool.size, channels, taps, panel), dtype)
         arrays = x, *_derived(_runs, windows, host_target().lanes(dtype), panel), tables, scratch, weight, starts, out
-        tasks = threads.small_tasks(out.size * channels * taps, WORK_PER_THREAD)
+        tasks = threads.small_tasks(work := out.size * channels * taps, WORK_PER_THREAD)
         sizes = tasks, groups, x[0].size, channels, size, filters, taps, windows.count
-        pool.run(_kernels(dtype)[0], [*sizes, *map(id, arrays)], tasks)
+        pool.run(_kernels(dtype)[0], tasks, sizes, arrays, work)
     return out
 
 
@@ -176,5 +176,5 @@ def weight_gradient(x: np.ndarray, dy: np.ndarray, windows: Windows) -> np.ndarr
     scratch = memory.empty((pool.size, 2, _CHANNEL_BLOCK, taps, panel), dtype)
     arrays = x, *_derived(_runs, windows, host_target().lanes(dtype), panel), tables, scratch, dy, partials
     sizes = parts, images, channels, size, shape[0], taps, windows.count
-    pool.run(_kernels(dtype)[1], [*sizes, *map(id, arrays)], parts * -(-channels // _CHANNEL_BLOCK))
+    pool.run(_kernels(dtype)[1], parts * -(-channels // _CHANNEL_BLOCK), sizes, arrays, dy.size * channels * taps)
     return reduce.reduce("sum", partials).reshape(shape)

@@ -13,7 +13,7 @@ from ..backend import PullBack
 from ..formula import FLOAT64
 from ..once import once
 from ..segments import Segments
-from . import memory, reduce, threads
+from . import jobs, memory, reduce, threads
 from .codegen import elementary
 from .codegen.code import SCALAR, Code, Lanes
 from .codegen.formulas import RowReduction
@@ -86,7 +86,7 @@ def _generate_loss(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             with code.when(start < stop):
                 with code.range(0, b.tags) as tag:
                     code.store(b.read(b.transitions, _START, tag), b.incoming, start * b.tags + tag)
-                with code.range(start + 1, stop) as row:
+                with jobs.long_range(code, start + 1, stop) as row:
 
                     def advance(tag: Val, lanes: Lanes) -> None:
                         total = b.log_sum(lambda source: b.moved(row, source, tag, lanes), count)
@@ -124,7 +124,7 @@ def _generate_gradients(module: ir.Module, target: Target, dtype: np.dtype) -> N
                 with code.range(0, b.tags) as tag:
                     settle(stop - 1, tag, share := scale * elementary.exp(code, b.ended(stop - 1, tag) - total))
                     b.add(share, d_transitions, _STOP, tag)
-                with code.range(1, stop - start) as back, code.range(0, b.tags) as source:
+                with jobs.long_range(code, 1, stop - start) as back, code.range(0, b.tags) as source:
                     row, leaving = stop - back, RowReduction(code, "sum", FLOAT64, count)
 
                     def retreat(tag: Val, lanes: Lanes) -> None:
@@ -156,7 +156,8 @@ def crf(
 
     def run(gradients: bool, *more: np.ndarray) -> None:
         if tasks:
-            threads.pool().run(_kernel(gradients, dtype), [tasks, steps.count, tags, *map(id, arrays + more)], tasks)
+            work = emissions.size * tags * elementary.EXP_WORK
+            threads.pool().run(_kernel(gradients, dtype), tasks, (tasks, steps.count, tags), arrays + more, work)
 
     def pull_back(dy: np.ndarray) -> list[np.ndarray]:
         d_emissions, partials = memory.empty(emissions.shape, dtype), memory.zeros((1, tasks, transitions.size), dtype)

@@ -13,7 +13,7 @@ from ..formula import FLOAT64
 from ..lattice import GUARDS, ctc_lattice
 from ..once import once
 from ..segments import Segments
-from . import memory, threads
+from . import jobs, memory, threads
 from .codegen import elementary
 from .codegen.code import Code, Lanes
 from .codegen.jit import Library, Native
@@ -68,14 +68,14 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
         with code.range(1, s.tokens) as token:
             differs = code.load(s.labels, token).differs(code.load(s.labels, token - 1))
             code.store(differs.choose(s.never.like(0), s.never), s.skips, 2 * token + 1)
-        with code.range(0, s.frames) as frame:
+        with jobs.long_range(code, 0, s.frames) as frame:
             row, blank = s.row(frame), s.emission(frame)
             for place, value in enumerate([s.never] * GUARDS + [blank], -GUARDS):
                 code.store(value, row, place)
             with code.range(0, s.tokens) as token:
                 code.store(s.emission(frame, token), row, 2 * token + 1)
                 code.store(blank, row, 2 * token + 2)
-        with code.range(0, s.frames) as frame:
+        with jobs.long_range(code, 0, s.frames) as frame:
 
             def advance(state: Val, lanes: Lanes) -> None:
                 emitted = code.load(s.row(frame), state, FLOAT64, lanes)
@@ -91,7 +91,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
         total, scale = s.total(), -code.load(dy, s.number, dtype).cast(FLOAT64)
         with code.range(0, s.states + GUARDS) as state:
             code.store(state.equals(s.states - 1).choose(s.never.like(0), s.never), later, state)
-        with code.when(total.differs(-math.inf)), code.range(0, s.frames) as back:
+        with code.when(total.differs(-math.inf)), jobs.long_range(code, 0, s.frames) as back:
             frame = s.frames - 1 - back
 
             def retreat(state: Val, lanes: Lanes) -> None:
@@ -129,8 +129,8 @@ def ctc(
 
     def run(pool: threads.Pool, kernel: int, *more: np.ndarray) -> None:
         if frames.count:
-            arguments = [log_probs.shape[1], blank, longest, *map(id, arrays + more)]
-            pool.run(_kernels(dtype)[kernel], arguments, frames.count)
+            words, work = (log_probs.shape[1], blank, longest), 3 * cells.total * elementary.EXP_WORK
+            pool.run(_kernels(dtype)[kernel], frames.count, words, arrays + more, work)
 
     def pull_back(dy: np.ndarray) -> list[np.ndarray]:
         out, pool = memory.zeros(log_probs.shape, dtype), threads.pool()

@@ -45,8 +45,7 @@ def _run(images: np.ndarray, unfolded: np.ndarray, windows: Windows, fill: float
     if len(images):
         tasks = threads.share(unfolded.size, _ELEMENTS_PER_THREAD)
         arrays = images, unfolded, windows.sources, np.array(fill, images.dtype)
-        arguments = [tasks, *images.shape, windows.sources.size, *map(id, arrays)]
-        threads.pool().run(_kernel(images.dtype, folding), arguments, tasks)
+        threads.pool().run(_kernel(images.dtype, folding), tasks, (tasks, *images.shape, windows.sources.size), arrays)
 
 
 def unfold(x: np.ndarray, windows: Windows, fill: float) -> np.ndarray:

@@ -19,7 +19,7 @@ from llvmlite import ir
 from ..fusion import Sweep
 from ..program import ONE_ROW, Program
 from ..segments import Segments
-from . import matmul, memory, threads
+from . import jobs, matmul, memory, threads
 from .codegen.code import BYTE, Code
 from .codegen.jit import Library
 from .codegen.target import Target
@@ -27,6 +27,7 @@ from .codegen.values import Val
 from .step import CHUNK, WINDOW, Call, Chunk, Layout, Step
 
 _SWEEP_WORK = 8  # what one element of a sweep's value costs, in multiply-adds
+_ROW_WORK = 1024  # what the narrowest row costs
 _ROWS_PER_PASS = 1  # what a step costs a group besides its rows; 0.5 to 1.5 did equally well on Zen 5
 _WORTH_BALANCING = 1 << 24  # multiply-adds; the balancing itself takes as long as a tenth of them
 _CACHED_WEIGHTS = 3 << 18  # bytes that stay in a core's L2 from step to step
@@ -54,11 +55,7 @@ def _emit_step(code: Code, layout: Layout, chunk: Chunk, backwards: Val) -> None
             _SWEEP_WORK * s.width * (len(s.values) + 1) * (1 if s.rows == ONE_ROW else call.longest) for s in passes
         )
         shares = call.threads.at_most(chunk.size).at_most(chunk.size * work // matmul.WORK_PER_THREAD).at_least(1)
-        arguments = code.record(shares, *chunk)
-        with code.when(shares > 1):
-            code.call(call.run, call.pool, code.address_of(task), arguments, shares)
-        with code.when(shares.equals(1)):
-            code.call(task, arguments, 0, chunk.owner)
+        jobs.share_out(code, (call.run, call.pool), task, shares, chunk, chunk.owner)
 
 
 def _generate(module: ir.Module, target: Target, program: Program) -> None:
@@ -106,9 +103,9 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
                 running.set(running.get() - 1)
 
         drop_ended()
-        with code.loop(lambda: running.get() > 0):
+        with code.loop(lambda: (running.get() > 0) & jobs.wanted(code, arguments)):
             count, chunks = running.get(), (running.get() + (CHUNK - 1)) // CHUNK
-            with code.range(0, chunks) as index:
+            with jobs.long_range(code, 0, chunks) as index:
                 first, after = count.portion(index, chunks)
                 size, sequences = after - first, group + first * 8
                 with code.when(used.get().equals(listed.get())):
@@ -154,10 +151,10 @@ class CpuLoop:
         self._weight_bytes = sum(
             v.width * values[v.args[0]].width * v.dtype.itemsize for v in values if v.op == "product"
         )
-        self._work_per_row = sum(
-            value.width * (program.values[value.args[0]].width if value.op == "product" else _SWEEP_WORK)
-            for value in program.values
-        )
+        self._work = [0, 0]  # for each step of a sequence, and for each row of its ragged runs
+        for value in program.values:
+            each = program.values[value.args[0]].width if value.op == "product" else _SWEEP_WORK
+            self._work[value.rows != ONE_ROW] += value.width * each
 
     def groups(self, count: int, helpers: int, path: str) -> int:
         """How many groups `count` sequences form. If it is 1, then `helpers` threads are its team."""
@@ -178,7 +175,8 @@ class CpuLoop:
     ) -> None:
         pool, count = threads.pool(), steps.count
         bounds = order = steps.order.copy() if self._stops else steps.order
-        work = steps.total * self._work_per_row
+        longest = max([extent.longest for extent in extents]) if extents else 0
+        work = steps.total * (self._work[0] + self._work[1] * longest)
         helpers = threads.share(work, matmul.WORK_PER_THREAD)
         groups = even = self.groups(count, helpers, path)
         if 1 < groups == helpers < count:  # too few to even out by taking turns
@@ -187,14 +185,13 @@ class CpuLoop:
             else:
                 bounds, even = balanced_bounds(steps.lengths[order], groups), 0
         team = (helpers, *pool.team()) if groups == 1 < helpers else (1, 0, 0)
-        longest = max([extent.longest for extent in extents]) if extents else 0
         each = self._layout.bytes(longest, min(CHUNK, count))
         scratch = memory.empty((pool.size, each), BYTE)
-        arguments = [*team, reverse, each, longest, count, even, *self._products]
-        arguments += id(order), id(bounds), id(steps.offsets), id(scratch), *map(id, buffers)
+        words = *team, reverse, each, longest, count, even, *self._products
+        arrays = [order, bounds, steps.offsets, scratch, *buffers]
         if extents:
-            arguments += [id(extent.offsets) for extent in extents]
-        pool.run(self._task, arguments, groups)
+            arrays += [extent.offsets for extent in extents]
+        pool.run(self._task, groups, words, arrays, work + steps.total * (1 + longest) * _ROW_WORK)
 
 
 compile_loop = lru_cache(maxsize=256)(CpuLoop)

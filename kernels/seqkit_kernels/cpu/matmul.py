@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from ..once import once
-from . import memory, threads
+from . import jobs, memory, threads
 from .codegen.code import Code, Lanes
 from .codegen.jit import Library, Native
 from .codegen.target import Target, host_target
@@ -96,14 +96,10 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
     # A loop's product. `team` points at (threads, run, state): with several, each takes some of the columns.
     with Code(module, target, "rows_product", 9) as code:
         team, rows, _, _, _, _, depth, width, _ = code.args
-        threads, run, state = code.words(team, 3)
+        threads, *pool = code.words(team, 3)
         worthwhile = rows.at_least(_STREAMING_ROWS) * depth * width // WORK_PER_THREAD
         parts = threads.at_most(worthwhile).at_most(width // panel).at_least(1)
-        arguments = code.record(parts, *code.args[1:])
-        with code.when(parts > 1):
-            code.call(run, state, code.address_of(part), arguments, parts)
-        with code.when(parts.equals(1)):
-            code.call(part, arguments, 0, 0)
+        jobs.share_out(code, pool, part, parts, code.args[1:], 0)
 
     with Code(module, target, "pack", 3) as code:
         tasks, by_row, by_column, depth, width = code.words(code.args[0], 5)
@@ -134,7 +130,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
         packed_x = scratch + code.args[2] * (_OUTER_DEPTH * (_OUTER_ROWS + _OUTER_COLUMNS) * size)
         packed_y = packed_x + _OUTER_DEPTH * _OUTER_ROWS * size
         lefts, outs = code.stack(_OUTER_ROWS), code.stack(_OUTER_ROWS)
-        with code.range(0, depth, _OUTER_DEPTH) as k:
+        with jobs.long_range(code, 0, depth, _OUTER_DEPTH) as k:
             block = (depth - k).at_most(_OUTER_DEPTH)
             code.call(pack_strips, x + (k * rows + top) * size, rows, 1, block, height, packed_x)
             code.call(pack_block, y + (k * width + first) * size, width, 1, block, columns, packed_y)
@@ -161,8 +157,7 @@ def pack(matrix: np.ndarray, transposed: bool) -> PackedMatrix:
     panels.width = width
     if matrix.size:
         tasks, strides = threads.share(matrix.size, 1 << 14), (1, depth) if transposed else (width, 1)
-        arguments = [tasks, *strides, depth, width, id(matrix), id(panels)]
-        threads.pool().run(kernels(matrix.dtype).pack, arguments, tasks)
+        threads.pool().run(kernels(matrix.dtype).pack, tasks, (tasks, *strides, depth, width), (matrix, panels))
     return panels
 
 
@@ -181,9 +176,9 @@ def matmul(x: np.ndarray, weight: PackedMatrix, addend: np.ndarray | None, fast:
         helpers = threads.share(max(rows, _STREAMING_ROWS) * depth * width, WORK_PER_THREAD)
         column_parts = _column_parts(len(weight), 1, row_parts, helpers)
         step = width if addend is not None and addend.size == out.size else 0
-        arguments = [row_parts, column_parts, rows, depth, width, addend is not None, step]
-        arguments += id(x), id(weight), id(x if addend is None else addend), id(out)
-        threads.pool().run(kernels(x.dtype).matmul, arguments, row_parts * column_parts)
+        words = row_parts, column_parts, rows, depth, width, addend is not None, step
+        arrays = x, weight, x if addend is None else addend, out
+        threads.pool().run(kernels(x.dtype).matmul, row_parts * column_parts, words, arrays, out.size * depth)
     return out
 
 
@@ -195,6 +190,6 @@ def outer(x: np.ndarray, y: np.ndarray, fast: bool = False) -> np.ndarray:
     scratch = memory.empty((pool.size, _OUTER_DEPTH, _OUTER_ROWS + _OUTER_COLUMNS), x.dtype)
     row_parts, helpers = -(-rows // _OUTER_ROWS), threads.share(depth * rows * width, WORK_PER_THREAD)
     column_parts = _column_parts(width // host_target().panel(x.dtype), -(-width // _OUTER_COLUMNS), row_parts, helpers)
-    arguments = [row_parts, column_parts, depth, rows, width, id(x), id(y), id(out), id(scratch)]
-    pool.run(kernels(x.dtype).outer, arguments, row_parts * column_parts)
+    words = row_parts, column_parts, depth, rows, width
+    pool.run(kernels(x.dtype).outer, row_parts * column_parts, words, (x, y, out, scratch), out.size * depth)
     return out

@@ -99,5 +99,5 @@ def apply_formula(formula: Formula, operands: Sequence[np.ndarray], shape: Shape
     results = [memory.empty(shape, dtype) for dtype in dtypes]
     if size := math.prod(shape):
         tasks = threads.share(size, _ELEMENTS_PER_THREAD)
-        threads.pool().run(kernel, [tasks, *layout, *map(id, operands), *map(id, results)], tasks)
+        threads.pool().run(kernel, tasks, (tasks, *layout), (*operands, *results))
     return results

@@ -83,7 +83,7 @@ def reduce(kind: str, x: np.ndarray) -> np.ndarray:
     if inner != 1:
         return pool(kind, x.reshape(outer * n, inner), np.arange(outer + 1, dtype=np.int64) * n)
     out, tasks = memory.empty((outer, 1), dtype), min(outer, threads.share(x.size, _ELEMENTS_PER_THREAD))
-    threads.pool().run(_kernel(False, kind, x.dtype), [tasks, outer, n, id(x), id(out), id(x)], tasks)
+    threads.pool().run(_kernel(False, kind, x.dtype), tasks, (tasks, outer, n), (x, out, x))
     return out
 
 
@@ -93,6 +93,6 @@ def pool(kind: str, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return np.zeros(shape, x.dtype)
     out, tasks = memory.empty(shape, x.dtype), threads.share(x.size, _ELEMENTS_PER_THREAD)
     contiguous = shape[1] == 1 and kind in COMBINE and x.dtype.kind != "b"
-    arguments = [tasks, shape[0], 0 if contiguous else shape[1], id(x), id(out), id(offsets)]
-    threads.pool().run(_kernel(not contiguous, kind, x.dtype), arguments, tasks)
+    words = tasks, shape[0], 0 if contiguous else shape[1]
+    threads.pool().run(_kernel(not contiguous, kind, x.dtype), tasks, words, (x, out, offsets))
     return out

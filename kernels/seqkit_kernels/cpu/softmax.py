@@ -116,6 +116,6 @@ def softmax(x: np.ndarray, segments: Segments | int, log: bool) -> np.ndarray:
     if out.size:
         offsets = np.arange(0, rows + 1, segments, dtype=np.int64) if isinstance(segments, int) else segments.offsets
         tasks = threads.small_tasks(x.size, _ELEMENTS_PER_THREAD)
-        arguments = [tasks, len(offsets) - 1, width, id(x), id(out), id(offsets)]
-        threads.pool().run(_kernel(x.dtype, width == 1, log), arguments, tasks)
+        words = tasks, len(offsets) - 1, width
+        threads.pool().run(_kernel(x.dtype, width == 1, log), tasks, words, (x, out, offsets))
     return out

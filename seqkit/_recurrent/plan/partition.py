@@ -1,8 +1,9 @@
 """Hoist what no memory feeds to before the loop, and sink what feeds no memory to after it."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
+
+from seqkit_kernels.once import cached_property
 
 from ..._primitives.dense import Broadcast, Detach, Map, Reshape
 from ..._primitives.layout import Concat, Split

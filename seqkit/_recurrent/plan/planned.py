@@ -1,6 +1,8 @@
 """The cache of plans."""
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
+
+from seqkit_kernels.once import cached_property
 
 from ..graph import Block, needed_for
 from .partition import Plan, partition

@@ -1,11 +1,12 @@
 """A compiled loop and its compiled backward pass, as one entry on the tape."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from seqkit_kernels.backend import Backend
+from seqkit_kernels.once import cached_property
 from seqkit_kernels.segments import Segments
 
 from ..._core import tape

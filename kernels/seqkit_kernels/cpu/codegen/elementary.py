@@ -12,6 +12,7 @@ import numpy as np
 from .code import Code
 from .values import Val
 
+EXP_WORK = 256  # multiply-adds of a large product that take as long as one term of a `log_add`
 LOWEST = -1e300  # a shift for float64 logarithms that keeps minus infinity from making NaN
 
 # ln 2 in two parts. The first ends in enough zero bits for its product with an exponent to be exact.

@@ -12,13 +12,14 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from ...cache import cached
-from ...once import compiling, once
+from ...once import compiling, hold_across_forks, once
 from .target import Target, host_target
 
 Generator = Callable[..., None]
 """Called as `generate(module, target, *parameters)`. The parameters' `repr` must identify the code."""
 
 _library_numbers = itertools.count()
+hold_across_forks(llvm.ffi.lib._lock._lock)  # any thread takes it, whenever it drops an LLVM object
 
 
 class Library:
@@ -61,7 +62,10 @@ def optimise(target: Target, generate: Generator, *parameters: Any) -> tuple[llv
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False  # done by hand
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    llvm.newpassmanagers.NewPassManager._dispose(manager)  # which llvmlite's own close() never reaches: 55 KB each
+    manager.detach()
     return machine, module
 
 

@@ -1,0 +1,57 @@
+"""Ctrl-C stops a long kernel, and leaves the library as it was."""
+
+ENDLESS = {
+    "time loop": "gru(tensor(300_000, 1))",
+    "generation": "generate(2**40)",
+    "many steps over a static input": "attend(10**6, 10**6)",
+    "product": "np.zeros((2**17, 2**14), 'f') @ sk.LoDTensor(np.zeros((2**14, 2**13), 'f'))",
+    "crf": "ops.linear_chain_crf(tensor(30_000, 2000), np.zeros((2002, 2000), 'f'), np.zeros(30_000, int))",
+    "viterbi": "ops.crf_decoding(tensor(30_000, 3000), np.zeros((3002, 3000), 'f'))",
+    "edit distance": "ops.edit_distance(ids, ids)",
+    "top_k": "ops.top_k(np.arange(10**6)[None], 10**6)",
+}
+"""Each would take from minutes to days, and so exceed the script's limit on processor time."""
+
+SCRIPT = """
+    import resource, signal, threading
+    import numpy as np, seqkit as sk
+    from seqkit import nn, ops
+    from seqkit_kernels.cpu import interrupts
+
+    def tensor(rows, width):
+        return sk.LoDTensor(np.ones((rows, width), "f"), [rows])
+
+    def generate(steps):
+        with (rnn := sk.DynamicRNN(max_steps=steps)).block():
+            h = rnn.memory(init=np.ones((3, 1), "f"))
+            rnn.update_memory(h, ops.tanh(h))
+        return rnn.final(h)
+
+    def attend(steps, rows):
+        with (rnn := sk.DynamicRNN()).block():
+            x, source = rnn.step_input(tensor(steps, 1)), rnn.static_input(tensor(rows, 1))
+            rnn.output(ops.sequence_pool(ops.tanh(source + ops.sequence_expand_as(x, source)), "sum"))
+        return rnn()
+
+    def interrupting(kernel, *arguments, run=interrupts.interruptibly):
+        def work(*arguments):
+            threading.Timer(0.02, signal.raise_signal, [signal.SIGINT]).start()
+            kernel(*arguments)
+        run(work, *arguments)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    resource.setrlimit(resource.RLIMIT_CPU, (90, 90))
+    gru, ids, small = nn.GRU(2048), sk.LoDTensor(np.arange(10**6), [10**6]), tensor(3, 1)
+    before, interrupts.interruptibly = gru(small).numpy(), interrupting
+    for call in [{calls}]:
+        try:
+            with sk.no_grad():
+                call()
+        except KeyboardInterrupt:
+            print((y := gru(small)).requires_grad and np.array_equal(y, before))
+"""
+
+
+def test_every_kernel_that_can_run_long_stops(run_python):
+    calls = ", ".join(f"lambda: {call}" for call in ENDLESS.values())
+    assert run_python(SCRIPT.format(calls=calls)).split() == ["True"] * len(ENDLESS)
