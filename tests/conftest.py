@@ -8,8 +8,18 @@ import textwrap
 import numpy as np
 import pytest
 
+import guards
 import seqkit as sk
 from seqkit_kernels import get_backend
+
+
+def pytest_addoption(parser):
+    parser.addoption("--guard", action="store_true", help="fence every array of every CPU kernel; see tests/guards.py")
+
+
+def pytest_configure(config):
+    if config.getoption("--guard"):
+        guards.install()
 
 
 @pytest.fixture(autouse=True)

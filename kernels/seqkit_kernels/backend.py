@@ -107,7 +107,7 @@ class Backend(Protocol):
         """The softmax, or its logarithm, down each column of each segment of `[rows, W]`, or of each run of n rows."""
 
     def first_outside(self, ids: Array, bound: int) -> int | None:
-        """The first of these int64 ids that is not in `[0, bound)`, if any."""
+        """The first of these integer ids that is not in `[0, bound)`, if any."""
 
     def contains(self, ids: Array, value: int) -> bool:
         """Whether any of these ids is `value`."""
@@ -161,5 +161,5 @@ class Backend(Protocol):
 
 
 def first_outside(ids: np.ndarray, bound: int) -> int | None:
-    outside = ids.view(np.uint64) >= bound  # a negative id is huge without its sign
+    outside = ids.astype(np.int64, copy=False).view(np.uint64) >= bound  # a negative id is huge without its sign
     return int(ids.flat[outside.argmax()]) if outside.any() else None

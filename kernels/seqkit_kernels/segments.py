@@ -13,12 +13,14 @@ class Segments:
     """
 
     def __init__(self, lengths: np.ndarray) -> None:
-        """`lengths` is a checked int64 vector that nobody else will write to."""
+        """`lengths` is an int64 vector with nothing negative, which nobody else will write to."""
         self.lengths = lengths
         self.count = len(lengths)
         self.offsets = np.zeros(self.count + 1, np.int64)
         np.add.accumulate(lengths, out=self.offsets[1:])
         self.total = int(self.offsets[-1])
+        if self.count > 1 and np.minimum.reduce(self.offsets) < 0:  # a sum that overflows turns negative first
+            raise ValueError(f"the lengths add up to {sum(lengths.tolist())}, more than the 2**63 - 1 rows that fit.")
 
     @cached_property
     def seq_ids(self) -> np.ndarray:

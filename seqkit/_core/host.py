@@ -71,7 +71,7 @@ def flatten_sequences(nested: Any) -> tuple[np.ndarray, list[list[int]]]:
     if not isinstance(nested, list | tuple):
         raise bad_type(f"LoDTensor.from_sequences takes a list of sequences, not {type(nested).__name__}.")
     items, lengths = list(nested), []
-    while True:
+    for _ in range(lod.MOST_LEVELS):
         if not all(hasattr(item, "__len__") and getattr(item, "ndim", 1) for item in items):
             raise bad_value(
                 "LoDTensor.from_sequences: every sequence must be an array or a list, equally deeply nested."
@@ -83,6 +83,8 @@ def flatten_sequences(nested: Any) -> tuple[np.ndarray, list[list[int]]]:
         if len(lists) != len(items):
             raise bad_value("LoDTensor.from_sequences: arrays and lists of sequences are mixed at one level.")
         items = [child for item in items for child in item]
+    else:
+        raise lod.too_deep()
     arrays = [as_array(item) for item in items]
     arrays = [a for a in arrays if len(a)] or sorted(arrays, key=np.ndim)[-1:] or [np.empty(0, mode.float)]
     dtypes, shapes = {a.dtype for a in arrays}, {a.shape[1:] for a in arrays}

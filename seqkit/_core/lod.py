@@ -12,7 +12,12 @@ from seqkit_kernels.segments import Segments
 
 from .errors import bad_type, bad_value
 
+MOST_LEVELS = 64
 _SHORT = 512
+
+
+def too_deep() -> ValueError:
+    return bad_value(f"a LoD can have at most {MOST_LEVELS} levels. Flatten the outer ones, or keep them in a list.")
 
 
 class LoD:
@@ -22,6 +27,8 @@ class LoD:
 
     def __init__(self, levels: tuple[Segments, ...]) -> None:
         self.levels, self.depth = levels, len(levels)
+        if self.depth > MOST_LEVELS:
+            raise too_deep()
 
     def outer(self, depth: int) -> LoD | None:
         """The first `depth` levels."""
@@ -95,10 +102,10 @@ def from_lengths(lengths: Any, shape: tuple[int, ...]) -> LoD | None:
         if len(vector) and (least := np.minimum.reduce(vector)) < 0:
             raise bad_value(f"LoDTensor: sequence {vector.argmin()} at level {number} has negative length {least}.")
         level = Segments(vector)
-        if level.total != total or np.minimum.reduce(level.offsets) < 0:  # an overflowing sum turns negative first
+        if level.total != total:
             counted = f"level {number + 1} has {total} sequences" if levels else f"the data has {total} rows"
             raise bad_value(
-                f"LoDTensor: the lengths at level {number} add up to {sum(vector.tolist())}, but {counted}. "
+                f"LoDTensor: the lengths at level {number} add up to {level.total}, but {counted}. "
                 "Give lengths, outermost level first. For offsets use LoDTensor.from_offsets, and for a padded array "
                 "LoDTensor.from_padded."
             )
@@ -122,12 +129,17 @@ def integer_levels(what: str, levels: Any) -> list[np.ndarray]:
     flat = not hasattr(levels[0], "__len__") if len(levels) else isinstance(levels, np.ndarray)
     if flat and isinstance(levels, list | tuple) and not {list, tuple}.isdisjoint(map(type, levels)):
         raise bad_value(f"LoDTensor: {what} must be all integers, or else one list for each level, not {levels}.")
+    if not flat and len(levels) > MOST_LEVELS:
+        raise too_deep()
     vectors = []
     for number, level in enumerate([levels] if flat else levels):
         vector = np.array(level)
         whole = vector.dtype.kind == "f" and ((vector == np.floor(vector)) & (abs(vector) < 2**53)).all()
-        if vector.ndim != 1 or not (whole or vector.dtype.kind in "iu"):
+        signed = vector.dtype.kind == "i" or (vector.dtype.kind == "u" and int(vector.max(initial=0)) < 2**63)
+        if vector.ndim != 1 or not (whole or signed):
             shown = np.array2string(vector, threshold=16, separator=", ")
-            raise bad_value(f"LoDTensor: the {what} at level {number} must be a flat list of integers, not {shown}.")
+            raise bad_value(
+                f"LoDTensor: the {what} at level {number} must be a flat list of 64-bit integers, not {shown}."
+            )
         vectors.append(vector.astype(np.int64, copy=False))
     return vectors

@@ -22,7 +22,7 @@ from .products import as_matrix
 
 @dataclass(frozen=True)
 class CheckIds(Op):
-    """Its int64 input, once that is known to lie in `[0, bound)`."""
+    """Its input, once that is known to lie in `[0, bound)`."""
 
     who: str
     bound: int
@@ -50,7 +50,8 @@ class CheckIds(Op):
 def checked_ids(who: str, ids: LoDTensor, bound: int) -> LoDTensor:
     if ids._dtype.kind not in "iu" and 0 not in ids._shape:  # an empty list has no dtype of its own
         raise bad_type(f"{who}: ids must be integers, not {ids._dtype}; convert them with .astype('int64').")
-    return apply(CheckIds(who, bound), astype(ids, INT64))
+    check = CheckIds(who, bound)  # real ids come first of all; a loop checks only int64
+    return apply(check, astype(ids, INT64)) if ids._trace or 0 in ids._shape else astype(apply(check, ids), INT64)
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,7 @@ class Lengths(Op):
         return per_sequence(like, (1,), f.INT64)
 
     def forward(self, kernels: Backend, out: Spec, like: LoDTensor) -> Array:
-        return kernels.from_host(like._lod.levels[-1].lengths.reshape(out.shape))
+        return kernels.from_host(like._lod.levels[-1].lengths.reshape(out.shape).copy())  # users may get it
 
 
 def pool(kind: str, x: LoDTensor) -> LoDTensor:

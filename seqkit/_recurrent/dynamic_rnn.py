@@ -46,6 +46,8 @@ class DynamicRNN:
         if max_steps is not None and reverse:
             raise bad_value("DynamicRNN: reverse=True needs a step input to walk back through, so not max_steps.")
         self._max_steps = None if max_steps is None else whole_number("DynamicRNN", "max_steps", max_steps, least=0)
+        if (self._max_steps or 0) >= 2**63:
+            raise bad_value(f"DynamicRNN: max_steps must be below 2**63, not {max_steps}.")
         self._reverse, self.path = bool(reverse), path
         self._builder: Builder | None = None
         self._traced: Traced | None = None

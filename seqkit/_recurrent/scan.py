@@ -106,7 +106,7 @@ class Scan(Op):
         for x in steps:
             items.append(_with_levels(x, x._lod.levels[1:], recording))
         if self.indexed:
-            items.append(constant(schedule.times()[:, None], INT64, inputs[0]))
+            items.append(constant(schedule.times()[:, None].copy(), INT64, inputs[0]))
         items += rest
         if (given := list(map(_DTYPE, items))) != self.planned.dtypes:  # compiled code trusts these
             ours, theirs = next(pair for pair in zip(self.planned.dtypes, given, strict=True) if pair[0] != pair[1])

@@ -11,7 +11,7 @@ import pytest
 
 from seqkit_kernels.cpu import jobs, tiles
 from seqkit_kernels.cpu.codegen.jit import optimise
-from seqkit_kernels.cpu.codegen.target import SHAPES, Target, host_target
+from seqkit_kernels.cpu.codegen.target import SHAPES, Target
 
 PROCESSORS = {
     "avx512": (Target("x86_64-unknown-linux-gnu", "icelake-server", "+fma", "avx512"), r"vfmadd\w+ps\s.*%zmm", 24),
@@ -20,11 +20,38 @@ PROCESSORS = {
 }
 
 
-@pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape != host_target().shape])
-def test_kernels_are_right_at_another_vector_width(shape):
-    command = [sys.executable, "-m", "pytest", "-n0", "-k", "cpu", Path(__file__).with_name("test_primitives.py")]
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_kernels_are_right_and_keep_to_their_own_memory_at_each_vector_width(shape):
+    files = [TESTS / "kernels/test_primitives.py", TESTS / "recurrent/test_generation.py"]
+    command = [sys.executable, "-m", "pytest", "-n0", "--guard", "-k", "cpu", *files]
     done = subprocess.run(command, env=os.environ | {"SEQKIT_CPU_TARGET": shape}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("index", "access", "status"),
+    [(4, "read", 0), (5, "read", -11), (-1, "read", -11), (5, "write", -11), (-1, "write", -11), (0, "spoil", -11)],
+)
+def test_the_guard_catches_one_element_too_far_and_a_write_to_an_input(index, access, status, tmp_path):
+    script = f"""
+import numpy as np, guards
+from seqkit_kernels.cpu import memory, threads
+from seqkit_kernels.cpu.codegen import code, jit
+def generate(module, target):
+    with code.Code(module, target, "copy", 3) as c:
+        (x, out), accesses = c.arrays(c.args[0], 2), {{"read": ({index}, 0), "write": (0, {index}), "spoil": (1, 0)}}
+        source, destination = accesses[{access!r}]
+        c.store(c.load(x, source), x if {access == "spoil"} else out, destination)
+guards.install()
+x = np.arange(5)
+threads.pool().run(jit.Library(("copy",), generate).task("copy"), 1, (), (x, out := memory.empty((5,), x.dtype)))
+assert out.tolist() == [4, -1, -1, -1, -1]
+"""
+    environment = os.environ | {"PYTHONPATH": str(TESTS), "SEQKIT_CACHE_DIR": str(tmp_path)}
+    assert subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path).returncode == status
 
 
 def test_the_override_changes_the_tiles(run_python):

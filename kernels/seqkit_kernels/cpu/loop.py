@@ -19,7 +19,7 @@ from llvmlite import ir
 from ..fusion import Sweep
 from ..program import ONE_ROW, Program
 from ..segments import Segments
-from . import jobs, matmul, memory, threads
+from . import jobs, matmul, memory, pointwise, threads
 from .codegen.code import BYTE, Code
 from .codegen.jit import Library
 from .codegen.target import Target
@@ -174,7 +174,7 @@ class CpuLoop:
         fast: bool = False,
     ) -> None:
         pool, count = threads.pool(), steps.count
-        bounds = order = steps.order.copy() if self._stops else steps.order
+        bounds = order = pointwise.broadcast(steps.order, (count,)) if self._stops else steps.order
         longest = max([extent.longest for extent in extents]) if extents else 0
         work = steps.total * (self._work[0] + self._work[1] * longest)
         helpers = threads.share(work, matmul.WORK_PER_THREAD)
