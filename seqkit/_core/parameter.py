@@ -1,18 +1,24 @@
 """A trainable tensor."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from seqkit_kernels.backend import Array, Backend, Packed
 
 from . import host
-from .errors import bad_type
+from .errors import bad_type, bad_value
 from .tensor import LoDTensor
 
-Lender = Callable[["Parameter", LoDTensor], None]
-"""Writes a parameter's new values into the memory that it has borrowed."""
+
+class Lender(Protocol):
+    """Another library's tensor, in whose memory a parameter lives. That library may move it at any time."""
+
+    def read(self) -> LoDTensor:
+        """Where the values are now."""
+
+    def write(self, values: LoDTensor) -> None:
+        """Copy new values there."""
 
 
 class Parameter(LoDTensor):
@@ -23,7 +29,8 @@ class Parameter(LoDTensor):
     The exception is a layer given to `sk.interop.to_torch`, whose parameters live in PyTorch's memory from then on.
     """
 
-    __slots__ = ("_lender", "_packings", "_version")
+    __slots__ = ("_lender", "_packings", "_values", "_version")
+    _values: Array | None  # None between the calls of a module that lends them
     _lender: Lender | None
     _packings: dict[bool, Packed]
     _version: int
@@ -35,6 +42,19 @@ class Parameter(LoDTensor):
         array.flags.writeable = False
         super().__init__(array, requires_grad=requires_grad, device=device)
         self._lender, self._packings, self._version = None, {}, 0
+
+    @property
+    def _data(self) -> Array:
+        if (values := self._values) is not None or self._lender is None:
+            return values
+        storage = self._lender.read()
+        if (storage._backend, storage._dtype, storage._shape) != (self._backend, self._dtype, self._shape):
+            raise bad_value("this parameter's PyTorch tensor has changed its device, dtype or shape; call its module.")
+        return _read_only(storage._data)
+
+    @_data.setter
+    def _data(self, values: Array) -> None:
+        self._values = values
 
     def numpy(self) -> np.ndarray:
         """The current values, read-only."""
@@ -50,23 +70,26 @@ class Parameter(LoDTensor):
         if self._lender is None:
             self._hold(data)
         else:
-            self._lender(self, self._wrap(self._backend, data))
+            self._lender.write(self._wrap(self._backend, data))
+            self._let_go()
         self._version += 1
 
     def _hold(self, data: Array) -> None:
-        if isinstance(data, np.ndarray):  # also through detach() and reshape(), which share it
-            data.flags.writeable = False
-        self._data, self._dtype, self._packings = data, data.dtype, {}
+        self._values, self._dtype, self._packings = _read_only(data), data.dtype, {}
 
     def _borrow(self, storage: LoDTensor, lender: Lender) -> None:
-        """Live in memory that another library changes in place, and itself guards until a backward pass."""
+        """Until `_let_go`, live in this memory, which its owner may change in place, and guards for backward."""
         self._backend, self._lender = storage._backend, lender
         self._hold(storage._data)
 
+    def _let_go(self) -> None:
+        if self._lender is not None:
+            self._values = None
+
     def _convert(self, backend: Backend, dtype: np.dtype) -> None:
         if (backend, dtype) != (self._backend, self._dtype):
-            gradient, self._lender = self.grad, None
-            self._replace(backend.from_host(self.numpy().astype(dtype)))
+            gradient, values, self._lender = self.grad, backend.from_host(self.numpy().astype(dtype)), None
+            self._replace(values)
             self._backend = backend
             self.grad = gradient
 
@@ -84,6 +107,12 @@ class Statistic(Parameter):
     """A value that a layer saves and moves with its parameters, but that nothing trains."""
 
     __slots__ = ()
+
+
+def _read_only(data: Array) -> Array:
+    if isinstance(data, np.ndarray):  # also through detach() and reshape(), which share it
+        data.flags.writeable = False
+    return data
 
 
 def _restore(kind: type[Parameter], data: np.ndarray, requires_grad: bool, device: str) -> Parameter:

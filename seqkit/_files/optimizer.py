@@ -7,11 +7,10 @@ import numpy as np
 
 from .. import optim
 from .._core.arguments import whole_number
-from .._core.devices import backend_for
 from .._core.errors import bad_type, bad_value
 from .._core.parameter import Parameter
 from ..nn._layer import Layer
-from ..optim._optimizers import Optimizer, State
+from ..optim._optimizers import Optimizer
 from .container import Contents, parsing
 
 PREFIX = "__optimizer__."
@@ -71,9 +70,7 @@ def prepare(
         raise bad_value(
             f"{who}: its optimiser also trained {others}, which this one does not; strict=False skips them."
         )
-    settings["_states"] = {  # the first step moves them to their parameters' device
-        id(named[name]): State(named[name], backend_for("cpu"), moments, steps)
-        for name, (steps, moments) in found.items()
-        if name in named
-    }
-    return lambda: vars(optimizer).update(settings)
+    settings["_states"] = [(named[name], moments, steps) for name, (steps, moments) in found.items() if name in named]
+    if callable(optimizer._lr):
+        settings.pop("_lr", None)
+    return lambda: optimizer.__setstate__(settings)

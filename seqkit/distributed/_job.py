@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import pickle
 import signal
 import sys
 import time
@@ -61,13 +62,14 @@ def gather(value: Any) -> list[Any]:
     """Every rank's picklable `value`, in rank order, on every rank: for losses, counts and predictions."""
     if not world():
         return [value]
+    pickled = pickle.dumps(value)  # first, so that a rank that fails here is seen to be out of step
     meet("gather")
-    return world().allgather(value)
+    return list(map(pickle.loads, world().allgather(pickled)))
 
 
-def meet(call: str, first: int = 0, second: int = 0) -> np.ndarray:
-    """`[ranks, 2]`: every rank's two numbers, once it is known that all are in the same call."""
-    mine, everyones = np.array([_CALLS.index(call), first, second], np.int64), np.empty((size(), 3), np.int64)
+def meet(call: str, numbers: tuple[int, int, int, int] = (0, 0, 0, 0)) -> np.ndarray:
+    """`[ranks, 4]`: every rank's numbers, once it is known that all are in the same call."""
+    mine, everyones = np.array([_CALLS.index(call), *numbers], np.int64), np.empty((size(), 5), np.int64)
     request = world().Iallgather(mine, everyones)
     while call == "exit" and not request.Test():  # the others may have much to do yet, and Wait() would spin
         time.sleep(0.02)

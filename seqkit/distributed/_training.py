@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from ..nn._layer import members_of
 from ._job import meet, rank, size, world
 
 _BUCKET_BYTES = 1 << 24  # large enough that a message's latency does not count
+_latest = {"averaged": 0, "batch": 0}  # whether gradients have been; a digest of what `shard` has had since
 
 
 def broadcast_parameters(model: Any, optimizer: Any = None) -> None:
@@ -40,6 +42,7 @@ def shard(lengths: Any) -> np.ndarray:
     Shares have nearly equal numbers of rows, not of sequences, and one may be empty.
     """
     rows = rows_of("shard", lengths)
+    _latest["batch"] = zlib.crc32(rows.tobytes())
     owners, loads = np.empty(len(rows), np.int64), [(0, each) for each in range(size())]
     for seq in (-rows).argsort(kind="stable"):  # the longest first, each to the rank with the least so far
         load, owners[seq] = loads[0]
@@ -59,9 +62,19 @@ def average_gradients(model: Any, rows: int) -> int:
     if not world():
         return rows
     layout = [f"{name} {parameter.dtype}{list(parameter.shape)}" for name, parameter in named.items()]
-    counts, digests = meet(who, rows, zlib.crc32(repr(layout).encode())).T
-    if (digests != digests[0]).any():
+    values = 0 if _latest["averaged"] else sum(zlib.crc32(p.numpy().tobytes()) for p in named.values())
+    numbers = meet(who, (rows, zlib.crc32(repr(layout).encode()), _latest["batch"], values))
+    counts, (_, other_layouts, other_batches, other_values) = numbers[:, 0], (numbers != numbers[0]).any(0)
+    _latest.update(averaged=True, batch=0)
+    if other_layouts:
         _refuse_layouts(world().allgather(layout))
+    if other_batches:
+        raise bad_value(
+            f"{who}: the ranks passed different batches to shard(). Call broadcast_parameters first, and give "
+            "sk.data.batches a seed, or shuffle=False, in work that only some ranks do."
+        )
+    if other_values:
+        warnings.warn(f"{who}: the ranks start from different parameters; call broadcast_parameters.", stacklevel=2)
     users = np.array([parameter.grad is not None for parameter in named.values()], np.int32)
     _add_up(users)
     total = int(counts.sum())

@@ -10,6 +10,7 @@ from seqkit_kernels.backend import Array, Backend
 from seqkit_kernels.formula import Expr, Formula
 
 from .._core.arguments import number
+from .._core.devices import backend_for
 from .._core.errors import bad_value
 from .._core.parameter import Parameter
 from ..nn._layer import members_of
@@ -51,6 +52,17 @@ class Optimizer:
     @lr.setter
     def lr(self, lr: float | Schedule) -> None:
         self._lr = lr if callable(lr) else number(type(self).__name__, "lr", lr)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's parameters have other ids."""
+        states = [(s.parameter, list(map(s.backend.to_host, s.moments)), s.steps) for s in self._states.values()]
+        return vars(self) | {"_states": states}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """The first step moves the moments from the host to their parameters' device."""
+        host = backend_for("cpu")
+        states = {id(p): State(p, host, moments, steps) for p, moments, steps in attributes["_states"]}
+        vars(self).update(attributes, _states=states)
 
     def _settings(self, lr: float, steps: int) -> tuple[float, ...]:
         raise NotImplementedError

@@ -75,3 +75,5 @@ class Trial:
         finally:
             for x, data in originals:
                 replace(x, data)
+                if isinstance(x, Parameter):
+                    x._let_go()

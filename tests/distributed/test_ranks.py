@@ -138,6 +138,7 @@ FAILURES = {
         "model = nn.Dense(2)\nrank or model.setup([3])\ndistributed.average_gradients(model, 1 - rank)",
         "differ in ['bias float32[2]', 'weight float32[3, 2]']",
     ),
+    "shards another batch": ("distributed.shard([1, rank])\ndistributed.average_gradients([], 1)", "different batches"),
     "has another model": ("distributed.broadcast_parameters(nn.Dense(2 + rank).setup([3]))", "weight has shape (3, 2)"),
 }
 
@@ -154,6 +155,7 @@ def test_the_job_ends_when_a_rank_raises_before_it_joins(job):
 
 
 def test_ranks_never_train_apart_in_silence(job, run_python):
+    assert "call broadcast_parameters" in job("distributed.average_gradients(nn.Dense(2).setup([3]), 1)")
     script = "import sys, seqkit as sk\nsys.modules['mpi4py'] = None\nsk.distributed.size()"
     assert "seqkit[mpi]" in job(script, fails=True, start="")
     script = """

@@ -245,3 +245,10 @@ def test_wrong_arguments(file):
         sk.load(file, model, optim.Adam(model))
     with pytest.raises(ValueError, match="pass the model"):
         sk.load(file)
+
+
+def test_a_saved_number_does_not_replace_a_schedule(tmp_path):
+    weight = nn.Parameter([1.0])
+    sk.save(tmp_path / "file", weight, optim.SGD(weight, lr=0.5))
+    sk.load(tmp_path / "file", weight, optimizer := optim.SGD(weight, lr=lambda step: 0.25))
+    assert optimizer.lr == 0.25

@@ -111,5 +111,8 @@ def test_cupy_has_what_the_adapter_calls():
     assert hasattr(cupy.RawKernel, "max_dynamic_shared_size_bytes") and cupy.cuda.nvrtc.getVersion() >= (12, 0)
     for name in ("MultiProcessorCount", "MaxSharedMemoryPerBlockOptin", "CooperativeLaunch"):
         assert hasattr(cupy.cuda.runtime, f"cudaDevAttr{name}")
-    assert callable(cupy.cuda.device.get_cublas_handle)
+    cuda = cupy.cuda
+    assert all(
+        map(callable, [cuda.device.get_cublas_handle, cuda.pinned_memory.is_memory_pinned, cuda.runtime.getDevice])
+    )
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)

@@ -329,3 +329,39 @@ def test_kernels_run_on_pytorchs_threads_with_the_same_bits_also_after_a_fork_an
         print(len(results), child.exitcode)
         """)
     assert printed.splitlines() == ["['MainThread']", "1 0"]
+
+
+@pytest.mark.parametrize("change", ["shared", "assigned", "flattened", "called with others"])
+def test_the_layer_follows_its_module_into_other_memory(change):
+    module, x = sk.interop.to_torch(layer := nn.Dense(300), [300]), torch.ones(1, 300)
+    twos = {name: torch.full_like(tensor, 2) for name, tensor in module.state_dict().items()}
+    if change == "shared":
+        module.weight.share_memory_(), module.bias.share_memory_()
+        module.load_state_dict(twos)
+    elif change == "assigned":
+        module.load_state_dict(twos, assign=True)
+    elif change == "flattened":
+        torch.nn.utils.vector_to_parameters(torch.full((301 * 300,), 2.0), module.parameters())
+    else:
+        module.load_state_dict(twos)
+        torch.func.functional_call(module, {name: 0 * tensor for name, tensor in twos.items()}, x)
+    assert all((values == 2).all() for values in layer.state_dict().values())
+    assert (layer(x.numpy()).numpy() == 602).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_what_would_go_wrong_in_silence_is_refused():
+    module, x = sk.interop.to_torch(nn.Dense(2), [3]), torch.ones(1, 3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(module(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="as a constant"), torch.no_grad():
+        torch.jit.trace(module, x)
+    (hooked := torch.nn.GRU(3, 2)).register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="hooks"):
+        sk.interop.accelerate(hooked)
+
+
+def test_dropout_can_be_turned_off_afterwards():
+    module, x = sk.interop.accelerate(torch.nn.GRU(3, 8, 2, dropout=0.5)), torch.ones(4, 3)
+    module.dropout = 0
+    assert torch.equal(module(x)[0], module.eval()(x)[0])

@@ -1,5 +1,8 @@
 """Update rules and gradient clipping."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -130,3 +133,14 @@ def test_clipping_at_the_edge_of_float32(gradient, clipped, device):
     parameter.grad = gradient
     assert optim.clip_grad_norm(parameter, 0.25).item() == pytest.approx(np.hypot(*gradient))
     np.testing.assert_allclose(parameter.grad.numpy(), clipped, rtol=1e-6)
+
+
+@pytest.mark.parametrize("twin", [copy.deepcopy, lambda both: pickle.loads(pickle.dumps(both))], ids=["copy", "pickle"])
+def test_a_copy_keeps_its_moments(twin, device):
+    def step(weight, optimizer):
+        weight.grad = weight * weight
+        optimizer.step()
+        return weight.numpy().tolist()
+
+    step(*(original := (weight := nn.Parameter([1.0, -2.0], device=device), optim.Adam(weight, lr=0.5))))
+    assert step(*twin(original)) == step(*original)

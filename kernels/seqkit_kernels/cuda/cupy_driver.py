@@ -1,4 +1,4 @@
-"""The `Driver` for a real GPU. It is the only code that the emulator does not reach, so it makes no decisions."""
+"""The `Driver` for a real GPU. It is the only code that the emulator does not reach, so it is kept small."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,15 +29,23 @@ class CupyDriver:
                 "driver, and CuPy from seqkit's extra 'cuda13' or 'cuda12'. Without a GPU, 'cuda-emulator' runs the "
                 "same kernels slowly, for tests."
             ) from error
-        self._cupy = cupy
+        self._cupy, self._id = cupy, cupy.cuda.runtime.getDevice()
         names = ("MultiProcessorCount", "MaxSharedMemoryPerBlockOptin", "CooperativeLaunch")
         self.limits = Limits(*(attributes[name] for name in names))
 
+    def _check_gpu(self, what: str, number: int) -> None:
+        if number != self._id:
+            raise ValueError(f"{what} is GPU {number}, but seqkit began on GPU {self._id}, and uses only that one.")
+
     def allocate(self, size: int, dtype: np.dtype) -> Memory:
+        self._check_gpu("the current device", self._cupy.cuda.runtime.getDevice())
         return self._cupy.empty(size, dtype)
 
     def upload(self, flat: np.ndarray) -> Memory:
-        return self._cupy.array(flat)  # staged through pinned memory, without waiting
+        """Without waiting. CuPy copies to pinned memory first, unless the user's is pinned, and so could change."""
+        self._check_gpu("the current device", self._cupy.cuda.runtime.getDevice())
+        pinned = flat.size and self._cupy.cuda.pinned_memory.is_memory_pinned(flat.ctypes.data)
+        return self._cupy.array(flat.copy() if pinned else flat)
 
     def download(self, memory: Memory) -> np.ndarray:
         return memory.get()
@@ -71,8 +79,7 @@ class CupyDriver:
     to_dlpack = export
 
     def from_dlpack(self, value: Any) -> DeviceArray:
-        array, ours = self._cupy.from_dlpack(value), self._cupy.cuda.Device().id
-        if array.device.id != ours:
-            raise ValueError(f"this array is on GPU {array.device.id}, but seqkit uses GPU {ours}; move it first.")
+        array = self._cupy.from_dlpack(value)
+        self._check_gpu("this array's device", array.device.id)
         usable = array.flags.c_contiguous and array.data.ptr % _ALIGNMENT == 0
         return DeviceArray(self, (array if usable else array.copy("C")).reshape(-1), array.shape)

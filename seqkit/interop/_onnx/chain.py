@@ -43,7 +43,7 @@ class Chain:
         self._given, self._final = set(inputs) - {source}, set[str]()  # lengths and first states; last states
         self._data: set[str] = set()  # every value made from the rows
         self._timed = False  # whether a recurrent node has shown which axis counts steps
-        sizes = [size.dim_value for size in inputs[source].type.tensor_type.shape.dim] or [0, 0, 0]
+        sizes = [max(size.dim_value, 0) for size in inputs[source].type.tensor_type.shape.dim] or [0, 0, 0]
         if len(sizes) not in (2, 3):
             raise bad_value(f"the input {source!r} must be [steps, batch, D] or [steps, batch], in either order")
         self._advance(source, _probe([size or default for size, default in zip(sizes, _PROBE, strict=False)]))

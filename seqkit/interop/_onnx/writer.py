@@ -1,10 +1,11 @@
 """Layers as an ONNX graph on padded, time-major batches."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, checker, helper, numpy_helper
 
 from ... import nn
 from ..._core.errors import bad_type, bad_value
@@ -23,6 +24,8 @@ def model_of(layer: Any, initial_states: bool) -> Any:
         raise bad_value(f"to_onnx: {unbuilt[0]} has no parameters yet; call the layer, or its setup(), first.")
     if not layer.parameters():
         raise bad_value("to_onnx: the layer has no parameters, so the width and dtype of its input are unknown.")
+    if sum(math.prod(p.shape) * p.dtype.itemsize for p in layer.parameters()) > checker.MAXIMUM_PROTOBUF:
+        raise bad_value("to_onnx: the parameters take more than the 2 GB that one ONNX file can hold.")
     graph = _Graph(layer.parameters()[0].dtype, initial_states)
     x = graph.input_for(chain)
     for prefix, each in chain:

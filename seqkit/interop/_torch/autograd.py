@@ -1,7 +1,6 @@
 """A call into seqkit as one node of PyTorch's graph."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,34 +10,14 @@ from ..._core import lod, tape
 from ..._core.errors import bad_value
 from ..._core.mode import using
 from ..._core.nested import replaced
-from ..._core.parameter import Parameter, Statistic
+from ..._core.parameter import Statistic
 from ..._core.tensor import LoDTensor
 from . import ragged
+from .loans import Loan, lent
 from .ragged import Form, Rows
 from .threads import their_threads
 
 THEIRS = (PackedSequence, Rows, torch.Tensor)
-
-
-@dataclass(frozen=True)
-class Loan:
-    """A PyTorch tensor as the storage of a parameter."""
-
-    tensor: Any
-
-    def __call__(self, parameter: Parameter, values: LoDTensor) -> None:
-        self.tensor.detach().copy_(ragged.exported(values))
-        lend([(parameter, self.tensor)])
-
-
-def lend(pairs: Sequence[tuple[Parameter, Any]]) -> None:
-    """PyTorch's `to` and `tensor.data = ...` give a tensor other memory, so this precedes every use."""
-    for parameter, tensor in pairs:
-        storage = ragged.shared(tensor)
-        if storage.shape != parameter.shape:
-            raise bad_value(f"to_torch: a parameter of shape {parameter.shape} now has shape {storage.shape}.")
-        parameter._borrow(storage, Loan(tensor))
-        parameter.requires_grad = tensor.requires_grad
 
 
 def _draw_key() -> int:
@@ -48,10 +27,11 @@ def _draw_key() -> int:
 class Call:
     """Runs a function on seqkit's tape, whose part of the graph then lasts as long as PyTorch's node."""
 
-    def __init__(self, weights: Sequence[tuple[Parameter, Any]]) -> None:
-        lend(weights)
-        self._weights, self._recording = weights, torch.is_grad_enabled()
-        self._inputs = [(Rows(tensor, Form()), p._leaf()) for p, tensor in weights if type(p) is not Statistic]
+    def __init__(self, loans: Sequence[Loan], tensors: Sequence[Any]) -> None:
+        """Within `lent(loans, tensors)`."""
+        self._weights, self._recording = (loans, tensors), torch.is_grad_enabled()
+        pairs = zip((loan.parameter for loan in loans), tensors, strict=True)
+        self._inputs = [(Rows(tensor, Form()), p._leaf()) for p, tensor in pairs if type(p) is not Statistic]
         self._outputs: list[tuple[LoDTensor, Form]] = []
 
     def run(self, function: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -84,7 +64,6 @@ class Call:
         return [form.leave(y) for y, form in self._outputs]
 
     def _gradients(self, cotangents: Sequence[Any]) -> list[Any]:
-        lend(self._weights)
         pairs = zip(self._outputs, cotangents, strict=True)
         seeds = [(y._edge, form.enter(dy)) for (y, form), dy in pairs if y._edge and dy is not None]
         found = tape.gradients(seeds)
@@ -112,8 +91,9 @@ class _Node(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         _ = ctx.saved_tensors
-        with their_threads():
+        if torch.is_grad_enabled():
+            raise RuntimeError("seqkit's modules have no second derivatives, so they cannot take create_graph=True.")
+        with their_threads(), lent(*ctx.call._weights):
             return None, *ctx.call._gradients(cotangents)

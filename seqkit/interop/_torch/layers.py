@@ -11,6 +11,7 @@ from ... import nn
 from ..._core.errors import bad_type, bad_value
 from .._weights import cell_values, filled
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SOURCES = {"weight_x": ["weight_ih"], "weight_h": ["weight_hh"], "bias": ["bias_ih", "bias_hh"], "bias_n": ["bias_hh"]}
 
 
@@ -23,6 +24,11 @@ def convert(module: Any) -> nn.Layer:
         )
     if type(module).forward is not kind.forward:
         raise bad_value(f"from_torch: {type(module).__name__} has a forward() of its own, which cannot be converted.")
+    if any(getattr(module, hooks) for hooks in _HOOKS):
+        raise bad_value(
+            f"from_torch: {type(module).__name__} has hooks, as weight_norm and pruning add, which would be lost. "
+            "Remove them first."
+        )
     return _CONVERTERS[kind](module).train(module.training)
 
 

@@ -11,7 +11,8 @@ from ..._core.nested import replaced
 from ..._core.parameter import Statistic
 from ...nn._layer import members_of
 from . import ragged
-from .autograd import THEIRS, Call, Loan, lend
+from .autograd import THEIRS, Call
+from .loans import Loan, lent
 from .threads import their_threads
 
 
@@ -54,7 +55,7 @@ class Wrapper(torch.nn.Module):
 
     def __init__(self, layer: nn.Layer) -> None:
         super().__init__()
-        self.seqkit_layer, self.training, self._slots = layer, layer.training, []
+        self.seqkit_layer, self.training, self._loans = layer, layer.training, []
         for name, parameter in layer._named_parameters().items():
             *path, last = name.split(".")
             owner = self
@@ -62,22 +63,26 @@ class Wrapper(torch.nn.Module):
                 owner = owner._modules.setdefault(step, torch.nn.Module())
             statistic = type(parameter) is Statistic
             if isinstance(parameter._lender, Loan):  # another module has it too, and they stay tied
-                tensor = parameter._lender.tensor
+                tensor = parameter._lender.tensor()
             else:
                 tensor = ragged.exported(parameter).clone()
                 tensor = tensor if statistic else torch.nn.Parameter(tensor, parameter.requires_grad)
             (table := owner._buffers if statistic else owner._parameters)[last] = tensor
-            self._slots.append((parameter, table, last))
-        lend(self._weights())
+            self._loans.append(Loan(parameter, table, last))
+        self._lend()
 
-    def _weights(self) -> list[tuple[nn.Parameter, Any]]:
-        return [(parameter, table[name]) for parameter, table, name in self._slots]
+    def _lend(self) -> None:
+        with lent(self._loans, [loan.tensor() for loan in self._loans]):
+            pass
 
     def _call(self, function: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._call)(function, inputs, options)
-        with their_threads():
-            return Call(self._weights()).run(function, inputs, options)
+        if torch.jit.is_tracing():
+            raise RuntimeError("PyTorch would trace a seqkit module as a constant. For ONNX, use sk.interop.to_onnx.")
+        tensors = [loan.tensor() for loan in self._loans]
+        with their_threads(), lent(self._loans, tensors):
+            return Call(self._loans, tensors).run(function, inputs, options)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self._call(self.seqkit_layer, inputs, options)
@@ -94,12 +99,12 @@ class Wrapper(torch.nn.Module):
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         super()._apply(*arguments, **options)
-        lend(self._weights())
+        self._lend()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        lend(self._weights())
+        self._lend()
 
     def __repr__(self) -> str:
-        return f"seqkit.{type(self.seqkit_layer).__name__.lstrip('_')}({len(self._slots)} tensors)"
+        return f"seqkit.{type(self.seqkit_layer).__name__.lstrip('_')}({len(self._loans)} tensors)"

@@ -31,6 +31,8 @@ class Replacement(Wrapper):
         """Models call this for cuDNN's sake. There is nothing to do."""
 
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        layer: Any = self.seqkit_layer
+        layer.dropout = self.dropout  # which PyTorch's layers read at each call
         dense = not isinstance(input, PackedSequence) and not input.is_nested
         rows = self._rows_of_dense(input) if dense else undress(input)
         cells, count = self.num_layers * (1 + self.bidirectional), rows.form.lod.levels[0].count
