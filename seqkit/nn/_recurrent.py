@@ -20,6 +20,7 @@ from ._cells import GRUCell, LSTMCell, RNNCell
 from ._layer import Layer
 
 _TRAINING, _REVISION = attrgetter("training"), attrgetter("_revision")
+_MOST_TRACES = 32
 
 
 class _Runner:
@@ -57,7 +58,7 @@ class _Runner:
         return x._shape[1:], x._dtype, x._backend, mode.float, *map(_TRAINING, self._layers)
 
     def traced(self, x: LoDTensor) -> TracedCell:
-        if self._revisions != list(map(_REVISION, self._layers)):
+        if self._revisions != list(map(_REVISION, self._layers)) or len(self._traces) > _MOST_TRACES:
             self._traces = {}
         traced = self._traces.get(self._signature(x))
         if traced is None:

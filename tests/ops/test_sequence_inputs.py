@@ -84,7 +84,7 @@ def test_padding_keeps_every_axis(lengths, shape, device):
 )
 def test_a_mistake_in_a_block_gives_the_line(op, message):
     rnn = sk.DynamicRNN()
-    with pytest.raises(ValueError, match=f"{message}.*test_sequence_inputs.py, line"), rnn.block():
+    with pytest.raises(ValueError, match=f"(?s){message}.*test_sequence_inputs.py, line"), rnn.block():
         rnn.step_input(X)
         op(rnn.static_input(X))
 

@@ -143,3 +143,29 @@ def test_ten_thousand_steps_meet_no_recursion_limit(column, path):
     ops.sum(y).backward()
     assert values(final) == [3, 10_000]
     assert values(x.grad) == [3, 2, 1, *range(10_000, 0, -1)]
+
+
+def test_an_mlp_gives_a_row_the_same_bits_alone(device, rng):
+    model, x = nn.Sequential(nn.Dense(40, "tanh"), nn.Dense(9)), normal(rng, [3, 50], dtype="f", device=device)
+    assert_same_bits(model(x[:1]), model(x)[:1])
+
+
+def test_a_gru_gives_the_same_bits_at_once_in_halves_singly_and_shuffled(device, rng):
+    layer, x = nn.GRU(5), normal(rng, [3], rng.integers(0, 4, 100).tolist(), dtype="f", device=device)
+    whole = layer(x)
+    for part in [np.arange(50), np.arange(50, 100), *np.arange(100)[:, None], rng.permutation(100)]:
+        assert_same_bits(layer(x[part]), whole[part])
+
+
+def test_strided_and_read_only_data(path, device, rng):
+    def run(prepare):
+        x, weight, bias = (
+            sk.LoDTensor(prepare(array), lengths, requires_grad=True, device=device)
+            for array, lengths in zip(arrays, [[2, 0, 3], None, None], strict=True)
+        )
+        (y := ops.dynamic_gru(x, weight, bias, path=path)).backward(prepare(np.broadcast_to([1.0, -2.0], (5, 2))))
+        return np.concatenate([each.numpy().ravel() for each in (y, x.grad, weight.grad, bias.grad)])
+
+    arrays = rng.standard_normal((5, 12))[:, ::2], rng.standard_normal((6, 2)).T, rng.standard_normal((1, 6))
+    arrays[2].flags.writeable = False
+    assert_same_bits(run(lambda array: array), run(np.ndarray.copy))

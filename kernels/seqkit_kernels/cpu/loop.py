@@ -11,7 +11,7 @@ product's columns and each sweep's slots.
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
@@ -30,6 +30,7 @@ _SWEEP_WORK = 8  # what one element of a sweep's value costs, in multiply-adds
 _ROW_WORK = 1024  # what the narrowest row costs
 _ROWS_PER_PASS = 1  # what a step costs a group besides its rows; 0.5 to 1.5 did equally well on Zen 5
 _WORTH_BALANCING = 1 << 24  # multiply-adds; the balancing itself takes as long as a tenth of them
+_SCRATCH_BYTES = 1 << 24  # each slot has room for the longest run, so beyond this a chunk has fewer slots
 _CACHED_WEIGHTS = 3 << 18  # bytes that stay in a core's L2 from step to step
 
 
@@ -75,7 +76,8 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
         group, running = call.order + begin.get() * 8, code.variable(end.get() - begin.get())
         window = call.scratch + thread * call.scratch_bytes
         step, listed, used, windows = (code.variable(0) for _ in range(4))
-        rows = code.stack(WINDOW)
+        rows, longest = code.stack(WINDOW), cast(int, call.longest)
+        slots = (call.scratch_bytes - layout.bytes(longest, 0)) // (layout.bytes(longest, 1) - layout.bytes(longest, 0))
 
         def list_rows(sequences: Val, size: Val, alone: Val) -> None:
             """This step's rows; and while they fit, later steps' too, if the chunk is the only one."""
@@ -104,7 +106,7 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
 
         drop_ended()
         with code.loop(lambda: (running.get() > 0) & jobs.wanted(code, arguments)):
-            count, chunks = running.get(), (running.get() + (CHUNK - 1)) // CHUNK
+            count, chunks = running.get(), (running.get() + slots - 1) // slots
             with jobs.long_range(code, 0, chunks) as index:
                 first, after = count.portion(index, chunks)
                 size, sequences = after - first, group + first * 8
@@ -185,7 +187,9 @@ class CpuLoop:
             else:
                 bounds, even = balanced_bounds(steps.lengths[order], groups), 0
         team = (helpers, *pool.team()) if groups == 1 < helpers else (1, 0, 0)
-        each = self._layout.bytes(longest, min(CHUNK, count))
+        slots = min(CHUNK, count)
+        if (each := self._layout.bytes(longest, slots)) > _SCRATCH_BYTES:
+            each = self._layout.bytes(longest, max(1, slots * _SCRATCH_BYTES // each))
         scratch = memory.empty((pool.size, each), BYTE)
         words = *team, reverse, each, longest, count, even, *self._products
         arrays = [order, bounds, steps.offsets, scratch, *buffers]

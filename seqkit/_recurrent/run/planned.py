@@ -15,6 +15,7 @@ from .schedule import Results, Schedule
 from .stepwise import run_stepwise
 
 _EDGE = attrgetter("_edge")
+_MOST_KERNELS = 16  # of a plan: one for each device and choice of inputs that need gradients
 
 
 class _AllSteps(dict[int, LoDTensor]):
@@ -35,6 +36,8 @@ def _run_loop(plan: Plan, schedule: Schedule, inputs: Sequence[LoDTensor]) -> Re
     key = inputs[0]._backend, tuple(map(bool, map(_EDGE, inputs))) if mode.recording else ()
     fused = plan.kernels.get(key)
     if fused is None:
+        if len(plan.kernels) >= _MOST_KERNELS:
+            plan.kernels.clear()
         fused = plan.kernels[key] = FusedLoop(plan.loop, *key)
     return fused(schedule, inputs)
 

@@ -1,10 +1,12 @@
 """Build the emulator's runtime and kernels with g++, and load them."""
 
 import ctypes
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 from ...cache import cached
@@ -40,7 +42,15 @@ class Compiler:
         image = cached(self._key + text, lambda: _build(*commands, text=text))
         with tempfile.NamedTemporaryFile(dir=self._folder.name, suffix=".so", delete=False) as file:
             file.write(image)
-        return ctypes.PyDLL(file.name), Path(file.name)
+        library = ctypes.PyDLL(file.name)
+        weakref.finalize(library, _unload, library._handle, file.name, os.getpid()).atexit = False
+        return library, Path(file.name)
+
+
+def _unload(handle: int, path: str, process: int) -> None:
+    ctypes.PyDLL(None).dlclose(ctypes.c_void_p(handle))
+    if process == os.getpid():
+        Path(path).unlink(missing_ok=True)
 
 
 def source_lines(library: Path, offset: int) -> list[str]:
