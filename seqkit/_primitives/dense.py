@@ -130,7 +130,10 @@ def floating(x: LoDTensor) -> LoDTensor:
 def alike(name: str, *xs: LoDTensor) -> list[LoDTensor]:
     """All in the one floating-point dtype that is among them, which integers take."""
     rules.check_floats(name, tensors := list(map(widened, xs)))
-    dtype = next((x._dtype for x in tensors if x._dtype.kind == "f"), mode.float)
+    return integers_as(next((x._dtype for x in tensors if x._dtype.kind == "f"), mode.float), xs)
+
+
+def integers_as(dtype: np.dtype, xs: Sequence[LoDTensor]) -> list[LoDTensor]:
     return [x if x._dtype.kind == "f" else astype(x, dtype) for x in xs]
 
 
@@ -201,12 +204,18 @@ def zeros(shape: Shape, like: LoDTensor) -> LoDTensor:
     return apply(Broadcast(shape), constant(0, like._dtype, like), like)
 
 
+def as_rows(x: LoDTensor) -> Array:
+    """Its array, with each row as one vector."""
+    return x._data.reshape(x._shape[0], math.prod(x._shape[1:]))
+
+
 def three_axes(shape: Shape, axis: int) -> Shape:
     """`shape` as the back ends see it: all before `axis`, `axis`, and all after."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
 equal = Map("equal", lambda a, b: f.equal(a, b))
+only_at = Map("max gradient", lambda dy, at, chosen: f.select(f.equal(at, chosen), dy, 0))
 _shared_out = Map("max gradient", lambda dy, hits, ties: f.select(f.equal(hits, 0), 0, dy / ties))
 
 

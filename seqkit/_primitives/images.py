@@ -12,11 +12,10 @@ from seqkit_kernels.windows import Windows, sliding
 
 from .._core.op import Gradients, Op, Saved, Spec, apply
 from .._core.tensor import LoDTensor, constant
-from .dense import Map, reduce, reshape, row_shaped, sum_to
+from .dense import Map, only_at, reduce, reshape, row_shaped, sum_to
 from .layout import Transpose
 
 _tap_if_largest = Map("max gradient", lambda x, y, tap: f.select(f.equal(x, y) | f.not_equal(x, x), tap, 2**31 - 1))
-_only_at = Map("max gradient", lambda dy, tap, chosen: f.select(f.equal(tap, chosen), dy, 0))
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class LargestTap(Op):
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         x, y = saved.kept
         taps = constant(np.arange(x._shape[2])[:, None], np.dtype(np.int32), x)
-        return [_only_at(dy, taps, reduce("min", _tap_if_largest(x, y, taps), 2))]
+        return [only_at(dy, taps, reduce("min", _tap_if_largest(x, y, taps), 2))]
 
 
 @dataclass(frozen=True)

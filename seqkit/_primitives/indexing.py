@@ -15,7 +15,7 @@ from .._core import lod
 from .._core.errors import bad_index, bad_type
 from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
 from .._core.tensor import LoDTensor, constant
-from .dense import Broadcast, add, astype, reshape
+from .dense import Broadcast, add, as_rows, astype, reshape
 from .layout import Concat
 from .products import as_matrix
 
@@ -62,8 +62,7 @@ class Gather(Op):
         return Spec((*ids._shape, *table._shape[1:]), table._dtype, ids._lod)
 
     def forward(self, kernels: Backend, out: Spec, table: LoDTensor, ids: LoDTensor) -> Array:
-        rows = table._data.reshape(table._shape[0], math.prod(table._shape[1:]))
-        return kernels.gather(rows, ids._data.reshape(-1)).reshape(out.shape)
+        return kernels.gather(as_rows(table), ids._data.reshape(-1)).reshape(out.shape)
 
     def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
         return inputs[1:]

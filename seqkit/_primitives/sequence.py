@@ -1,6 +1,5 @@
 """Primitives that go between the rows of the innermost sequences and one row per sequence."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from .._core.errors import bad_type, bad_value
 from .._core.op import Gradients, Op, Saved, Spec, apply
 from .._core.tensor import ROWS, LoDTensor
 from . import rules
-from .dense import Map, astype, row_shaped
+from .dense import Map, as_rows, astype, only_at, row_shaped
 
 
 def require_lod(who: str, x: LoDTensor) -> None:
@@ -69,13 +68,7 @@ def per_sequence(x: LoDTensor, row_shape: tuple[int, ...], dtype: Any) -> Spec:
     return Spec((ROWS if x._trace else x._lod.levels[-1].count, *row_shape), dtype, x._lod.outer(x._lod.depth - 1))
 
 
-def _as_rows(x: LoDTensor) -> Array:
-    return x._data.reshape(x._shape[0], math.prod(x._shape[1:]))
-
-
 _position_if_equal = Map("sequence_pool gradient", lambda x, y, at: f.select(f.equal(x, y), at, 2**62))
-_only_at = Map("sequence_pool gradient", lambda dy, at, chosen: f.select(f.equal(at, chosen), dy, 0))
-_only_first = Map("sequence_pool gradient", lambda dy, at: f.select(f.equal(at, 0), dy, 0))
 _only_last = Map("sequence_pool gradient", lambda dy, at, length: f.select(f.equal(at + 1, length), dy, 0))
 
 
@@ -93,7 +86,7 @@ class Pool(Op):
         return per_sequence(x, x._shape[1:], x._dtype)
 
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
-        return kernels.pool(self.kind, _as_rows(x), x._lod.levels[-1]).reshape(out.shape)
+        return kernels.pool(self.kind, as_rows(x), x._lod.levels[-1]).reshape(out.shape)
 
     def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
         return *inputs, *outputs
@@ -105,11 +98,11 @@ class Pool(Op):
             return [spread]
         at = positions(x)
         if self.kind == "first":
-            return [_only_first(spread, at)]
+            return [only_at(spread, at, 0)]
         if self.kind == "last":
             return [_only_last(spread, at, expand(lengths(x), x))]
         earliest = pool("min", _position_if_equal(x, expand(y, x), at))  # among equals the first takes it all
-        return [_only_at(spread, at, expand(earliest, x))]
+        return [only_at(spread, at, expand(earliest, x))]
 
 
 @dataclass(frozen=True)
@@ -134,7 +127,7 @@ class Expand(Op):
         return Spec((like._shape[0], *x._shape[1:]), x._dtype, like._lod)
 
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor, like: LoDTensor) -> Array:
-        return kernels.gather(_as_rows(x), kernels.from_host(like._lod.levels[-1].seq_ids)).reshape(out.shape)
+        return kernels.gather(as_rows(x), kernels.from_host(like._lod.levels[-1].seq_ids)).reshape(out.shape)
 
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         return [pool("sum", dy), None]

@@ -20,7 +20,8 @@ from ._pointwise import exp, log, square, where
 
 Axes = int | Sequence[int] | None
 
-softmax_shift = Map("softmax shift", lambda top: f.select(abs(top) < math.inf, top, 0))
+softmax_shift = Map("softmax shift", lambda top: f.select(top > -math.inf, top, 0))  # as in the kernels
+_finite_shift = Map("logsumexp shift", lambda top: f.select(abs(top) < math.inf, top, 0))
 _column_if_best = Map("argmax", lambda x, top, at: f.select(f.equal(x, top) | f.not_equal(x, x), at, 2**62))
 inverse_root = Map("inverse root", lambda x: 1 / f.sqrt(x), lambda dy, y, x: dy * (y * y * y) * -0.5)
 
@@ -95,11 +96,11 @@ def argmax(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
     return _reduce("min", _column_if_best(x, _reduce("max", x, axes, True), _columns(x, axes[0])), axes, keepdims)
 
 
-def _shifted(who: str, x: LoDTensor, axis: int) -> tuple[LoDTensor, LoDTensor, list[int]]:
+def _shifted(who: str, x: LoDTensor, axis: int, shift: Map = _finite_shift) -> tuple[LoDTensor, LoDTensor, list[int]]:
     """`x` less its largest element, which exp cannot overflow on; that element; and the axis."""
     x = dense.floating(as_tensor(who, x))
     axes = _axes(who, x, axis_of(who, axis, x.ndim))
-    top = softmax_shift(dense.reduce("max", x.detach(), axes[0]))
+    top = shift(dense.reduce("max", x.detach(), axes[0]))
     return x - top, top, axes
 
 
@@ -107,7 +108,7 @@ def _softmax(who: str, x: LoDTensor, axis: int, logarithm: bool) -> LoDTensor:
     x = dense.floating(as_tensor(who, x))
     if x._trace is None:
         return apply(Softmax(axis_of(who, axis, x.ndim), logarithm), x)
-    shifted, _, axes = _shifted(who, x, axis)
+    shifted, _, axes = _shifted(who, x, axis, softmax_shift)
     total = _reduce("sum", powers := exp(shifted), axes, True)
     return shifted - log(total) if logarithm else powers / total
 

@@ -66,8 +66,7 @@ def in_one_dtype(who: str, xs: Any) -> list[LoDTensor]:
         raise bad_value(f"{who} needs at least one tensor.")
     tensors = as_tensors(who, *xs)
     floats = [x.dtype for x in tensors if x.dtype.kind == "f"]
-    dtype = floats[0] if floats else np.result_type(*(x.dtype for x in tensors))
-    return [x if x.dtype.kind == "f" else dense.astype(x, dtype) for x in tensors]
+    return dense.integers_as(floats[0] if floats else np.result_type(*(x.dtype for x in tensors)), tensors)
 
 
 def _tensors(who: str, xs: Any) -> list[LoDTensor]:

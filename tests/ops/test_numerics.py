@@ -100,3 +100,12 @@ def test_pooling_works_through_nested_levels(device):
     assert [s.tolist() for s in inner.to_sequences()] == [[3, 3], [15]]
     assert ops.sequence_pool(inner, "sum").numpy().tolist() == [6, 15]
     assert ops.sequence_expand_as(inner, x).lod() == x.lod()
+
+
+@pytest.mark.parametrize("op", [ops.softmax, ops.log_softmax])
+def test_a_softmax_of_infinities_is_the_same_in_a_block(op, device):
+    x = sk.LoDTensor([[INF, 0], [-INF, 0], [-INF, -INF]], [3], device=device)
+    with (rnn := sk.DynamicRNN()).block():
+        rnn.output(op(rnn.step_input(x)))
+    np.testing.assert_array_equal(rnn().numpy(), op(x).numpy())
+    assert np.isnan(rnn().numpy()).all(1).tolist() == [True, False, True]

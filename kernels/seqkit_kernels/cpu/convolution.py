@@ -7,11 +7,10 @@ import numpy as np
 from llvmlite import ir
 
 from ..formula import INT64
-from ..once import once
 from ..windows import OUTSIDE, Windows
 from . import jobs, memory, pointwise, reduce, threads
 from .codegen.code import Code
-from .codegen.jit import Library, Native
+from .codegen.jit import kernel
 from .codegen.target import Target, host_target
 from .codegen.values import Val
 from .matmul import WORK_PER_THREAD, generate_packing
@@ -116,12 +115,6 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             code.call(product, filters, lefts, outs, outs, 1, packed, depth, 0, block * taps, 0, 0)
 
 
-@once
-def _kernels(dtype: np.dtype) -> list[Native]:
-    names = ("convolve", "weight_gradient")
-    return list(map(Library(names, _generate, dtype).task, names))
-
-
 def _side_by_side(windows: Windows, images: int, apart: int) -> Windows:
     """The windows of neighbouring images, as if they were those of one."""
     sources = windows.sources[:, None]
@@ -139,7 +132,7 @@ def _convolve(x: np.ndarray, weight: np.ndarray, starts: np.ndarray, windows: Wi
         arrays = x, *_derived(_runs, windows, host_target().lanes(dtype), panel), tables, scratch, weight, starts, out
         tasks = threads.small_tasks(work := out.size * channels * taps, WORK_PER_THREAD)
         sizes = tasks, groups, x[0].size, channels, size, filters, taps, windows.count
-        pool.run(_kernels(dtype)[0], tasks, sizes, arrays, work)
+        pool.run(kernel("convolve", _generate, dtype), tasks, sizes, arrays, work)
     return out
 
 
@@ -176,5 +169,6 @@ def weight_gradient(x: np.ndarray, dy: np.ndarray, windows: Windows) -> np.ndarr
     scratch = memory.empty((pool.size, 2, _CHANNEL_BLOCK, taps, panel), dtype)
     arrays = x, *_derived(_runs, windows, host_target().lanes(dtype), panel), tables, scratch, dy, partials
     sizes = parts, images, channels, size, shape[0], taps, windows.count
-    pool.run(_kernels(dtype)[1], parts * -(-channels // _CHANNEL_BLOCK), sizes, arrays, dy.size * channels * taps)
+    tasks = parts * -(-channels // _CHANNEL_BLOCK)
+    pool.run(kernel("weight_gradient", _generate, dtype), tasks, sizes, arrays, dy.size * channels * taps)
     return reduce.reduce("sum", partials).reshape(shape)

@@ -11,13 +11,12 @@ from llvmlite import ir
 
 from ..backend import PullBack
 from ..formula import FLOAT64
-from ..once import once
 from ..segments import Segments
 from . import jobs, memory, reduce, threads
 from .codegen import elementary
 from .codegen.code import SCALAR, Code, Lanes
 from .codegen.formulas import RowReduction
-from .codegen.jit import Library, Native
+from .codegen.jit import Generator, kernel
 from .codegen.target import Target
 from .codegen.values import Operand, Val
 
@@ -142,11 +141,6 @@ def _generate_gradients(module: ir.Module, target: Target, dtype: np.dtype) -> N
                 )
 
 
-@once
-def _kernel(gradients: bool, dtype: np.dtype) -> Native:
-    return Library(("crf",), _generate_gradients if gradients else _generate_loss, dtype).task("crf")
-
-
 def crf(
     emissions: np.ndarray, transitions: np.ndarray, labels: np.ndarray, steps: Segments
 ) -> tuple[np.ndarray, PullBack]:
@@ -154,15 +148,15 @@ def crf(
     incoming, losses = memory.empty(emissions.shape, FLOAT64), memory.empty((steps.count, 1), dtype)
     arrays = emissions, transitions, labels.copy(), steps.offsets, incoming  # the labels are the user's to change
 
-    def run(gradients: bool, *more: np.ndarray) -> None:
+    def run(generate: Generator, *more: np.ndarray) -> None:
         if tasks:
             work = emissions.size * tags * elementary.EXP_WORK
-            threads.pool().run(_kernel(gradients, dtype), tasks, (tasks, steps.count, tags), arrays + more, work)
+            threads.pool().run(kernel("crf", generate, dtype), tasks, (tasks, steps.count, tags), arrays + more, work)
 
     def pull_back(dy: np.ndarray) -> list[np.ndarray]:
         d_emissions, partials = memory.empty(emissions.shape, dtype), memory.zeros((1, tasks, transitions.size), dtype)
-        run(True, dy, d_emissions, partials, memory.empty((tasks, 2, tags), FLOAT64))
+        run(_generate_gradients, dy, d_emissions, partials, memory.empty((tasks, 2, tags), FLOAT64))
         return [d_emissions, reduce.reduce("sum", partials).reshape(transitions.shape)]
 
-    run(False, losses)
+    run(_generate_loss, losses)
     return losses, pull_back

@@ -11,12 +11,11 @@ from llvmlite import ir
 from ..backend import PullBack
 from ..formula import FLOAT64
 from ..lattice import GUARDS, ctc_lattice
-from ..once import once
 from ..segments import Segments
 from . import jobs, memory, threads
 from .codegen import elementary
 from .codegen.code import Code, Lanes
-from .codegen.jit import Library, Native
+from .codegen.jit import kernel
 from .codegen.target import Target
 from .codegen.values import Val
 
@@ -114,12 +113,6 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             add(blanks.get().cast(dtype), out, s.element(frame, None))
 
 
-@once
-def _kernels(dtype: np.dtype) -> list[Native]:
-    names = ("loss", "gradient")
-    return list(map(Library(names, _generate, dtype).task, names))
-
-
 def ctc(
     log_probs: np.ndarray, frames: Segments, labels: np.ndarray, tokens: Segments, blank: int
 ) -> tuple[np.ndarray, PullBack]:
@@ -127,15 +120,15 @@ def ctc(
     lattice, losses = memory.empty((cells.total,), FLOAT64), memory.empty((frames.count, 1), dtype)
     arrays = log_probs, frames.offsets, labels.copy(), tokens.offsets, lattice, cells.offsets  # labels are the user's
 
-    def run(pool: threads.Pool, kernel: int, *more: np.ndarray) -> None:
+    def run(pool: threads.Pool, name: str, *more: np.ndarray) -> None:
         if frames.count:
             words, work = (log_probs.shape[1], blank, longest), 3 * cells.total * elementary.EXP_WORK
-            pool.run(_kernels(dtype)[kernel], frames.count, words, arrays + more, work)
+            pool.run(kernel(name, _generate, dtype), frames.count, words, arrays + more, work)
 
     def pull_back(dy: np.ndarray) -> list[np.ndarray]:
         out, pool = memory.zeros(log_probs.shape, dtype), threads.pool()
-        run(pool, 1, dy, out, memory.empty((pool.size, 2, longest), FLOAT64))
+        run(pool, "gradient", dy, out, memory.empty((pool.size, 2, longest), FLOAT64))
         return [out]
 
-    run(threads.pool(), 0, losses)
+    run(threads.pool(), "loss", losses)
     return losses, pull_back

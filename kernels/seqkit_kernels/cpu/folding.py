@@ -3,11 +3,10 @@
 import numpy as np
 from llvmlite import ir
 
-from ..once import once
 from ..windows import Windows
 from . import memory, threads
 from .codegen.code import Code
-from .codegen.jit import Library, Native
+from .codegen.jit import kernel
 from .codegen.target import Target
 
 _ELEMENTS_PER_THREAD = 1 << 13
@@ -36,16 +35,12 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype, folding: bool)
                     )
 
 
-@once
-def _kernel(dtype: np.dtype, folding: bool) -> Native:
-    return Library(("folding",), _generate, dtype, folding).task("folding")
-
-
 def _run(images: np.ndarray, unfolded: np.ndarray, windows: Windows, fill: float, folding: bool) -> None:
     if len(images):
         tasks = threads.share(unfolded.size, _ELEMENTS_PER_THREAD)
         arrays = images, unfolded, windows.sources, np.array(fill, images.dtype)
-        threads.pool().run(_kernel(images.dtype, folding), tasks, (tasks, *images.shape, windows.sources.size), arrays)
+        words = tasks, *images.shape, windows.sources.size
+        threads.pool().run(kernel("folding", _generate, images.dtype, folding), tasks, words, arrays)
 
 
 def unfold(x: np.ndarray, windows: Windows, fill: float) -> np.ndarray:

@@ -4,11 +4,10 @@ import numpy as np
 from llvmlite import ir
 
 from ..formula import COMBINE, FLOAT64, total_dtype
-from ..once import once
 from . import memory, threads
 from .codegen.code import Code, Lanes
 from .codegen.formulas import RowReduction, emit
-from .codegen.jit import Library, Native
+from .codegen.jit import kernel
 from .codegen.target import Target
 from .codegen.values import Val
 
@@ -70,11 +69,6 @@ def _generate_segments(module: ir.Module, target: Target, kind: str, dtype: np.d
             code.columns(columns, count, finish)
 
 
-@once
-def _kernel(segmented: bool, kind: str, dtype: np.dtype) -> Native:
-    return Library(("reduce",), _generate_segments if segmented else _generate_runs, kind, dtype).task("reduce")
-
-
 def reduce(kind: str, x: np.ndarray) -> np.ndarray:
     outer, n, inner = x.shape
     dtype = FLOAT64 if kind == "norm" else x.dtype
@@ -83,7 +77,7 @@ def reduce(kind: str, x: np.ndarray) -> np.ndarray:
     if inner != 1:
         return pool(kind, x.reshape(outer * n, inner), np.arange(outer + 1, dtype=np.int64) * n)
     out, tasks = memory.empty((outer, 1), dtype), min(outer, threads.share(x.size, _ELEMENTS_PER_THREAD))
-    threads.pool().run(_kernel(False, kind, x.dtype), tasks, (tasks, outer, n), (x, out, x))
+    threads.pool().run(kernel("reduce", _generate_runs, kind, x.dtype), tasks, (tasks, outer, n), (x, out, x))
     return out
 
 
@@ -94,5 +88,6 @@ def pool(kind: str, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     out, tasks = memory.empty(shape, x.dtype), threads.share(x.size, _ELEMENTS_PER_THREAD)
     contiguous = shape[1] == 1 and kind in COMBINE and x.dtype.kind != "b"
     words = tasks, shape[0], 0 if contiguous else shape[1]
-    threads.pool().run(_kernel(not contiguous, kind, x.dtype), tasks, words, (x, out, offsets))
+    generate = _generate_runs if contiguous else _generate_segments
+    threads.pool().run(kernel("reduce", generate, kind, x.dtype), tasks, words, (x, out, offsets))
     return out

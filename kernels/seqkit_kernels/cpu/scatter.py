@@ -4,10 +4,9 @@ import numpy as np
 from llvmlite import ir
 
 from ..backend import first_outside
-from ..once import once
 from . import memory, threads
 from .codegen.code import Code, Lanes
-from .codegen.jit import Library, Native
+from .codegen.jit import kernel
 from .codegen.target import Target
 from .codegen.values import Val
 
@@ -30,16 +29,11 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
                 code.columns(width, target.lanes(dtype), add)
 
 
-@once
-def _kernel(dtype: np.dtype) -> Native:
-    return Library(("scatter_add",), _generate, dtype).task("scatter_add")
-
-
 def scatter_add(rows: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
     """The ids were checked in the forward pass, but their array is the user's to change."""
     if first_outside(ids, count) is not None:
         raise IndexError("an array of ids changed between the forward and the backward pass; give seqkit a copy.")
     out = memory.zeros((count, rows.shape[1]), rows.dtype)
     if rows.size:
-        threads.pool().run(_kernel(rows.dtype), 1, rows.shape, (rows, ids, out))
+        threads.pool().run(kernel("scatter_add", _generate, rows.dtype), 1, rows.shape, (rows, ids, out))
     return out

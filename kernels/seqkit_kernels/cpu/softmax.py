@@ -7,13 +7,12 @@ import numpy as np
 from llvmlite import ir
 
 from ..formula import FLOAT64
-from ..once import once
 from ..segments import Segments
 from . import memory, threads
 from .codegen import elementary
 from .codegen.code import Code, Lanes
 from .codegen.formulas import RowReduction
-from .codegen.jit import Library, Native
+from .codegen.jit import kernel
 from .codegen.target import Target
 from .codegen.values import Val
 
@@ -106,16 +105,11 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype, one_column: bo
                 _many_columns(code, passes, start, stop, width, target.lanes(dtype))
 
 
-@once
-def _kernel(dtype: np.dtype, one_column: bool, log: bool) -> Native:
-    return Library(("softmax",), _generate, dtype, one_column, log).task("softmax")
-
-
 def softmax(x: np.ndarray, segments: Segments | int, log: bool) -> np.ndarray:
     out, (rows, width) = memory.empty(x.shape, x.dtype), x.shape
     if out.size:
         offsets = np.arange(0, rows + 1, segments, dtype=np.int64) if isinstance(segments, int) else segments.offsets
         tasks = threads.small_tasks(x.size, _ELEMENTS_PER_THREAD)
         words = tasks, len(offsets) - 1, width
-        threads.pool().run(_kernel(x.dtype, width == 1, log), tasks, words, (x, out, offsets))
+        threads.pool().run(kernel("softmax", _generate, x.dtype, width == 1, log), tasks, words, (x, out, offsets))
     return out

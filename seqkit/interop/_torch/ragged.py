@@ -1,6 +1,5 @@
 """PyTorch's ways of holding rows. Each is one dense tensor and a `Form`, which says where in it our rows lie."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from seqkit_kernels.segments import Segments
 from ..._core import lod
 from ..._core.errors import bad_type, bad_value
 from ..._core.tensor import LoDTensor
-from ..._primitives.dense import as_tensor
+from ..._primitives.dense import as_rows, as_tensor
 
 PLAIN, PACKED, JAGGED = "plain tensor", "PackedSequence", "jagged nested tensor"
 
@@ -35,8 +34,8 @@ def exported(x: LoDTensor) -> Any:
 
 
 def _permuted(x: LoDTensor, order: np.ndarray) -> LoDTensor:
-    kernels, matrix = x._backend, x._data.reshape(x._shape[0], math.prod(x._shape[1:]))
-    return x._wrap(kernels, kernels.gather(matrix, kernels.from_host(order)).reshape(x._shape))
+    kernels = x._backend
+    return x._wrap(kernels, kernels.gather(as_rows(x), kernels.from_host(order)).reshape(x._shape))
 
 
 def _inverse(permutation: np.ndarray) -> np.ndarray:

@@ -49,6 +49,12 @@ class Native:
         self.call = ctypes.CFUNCTYPE(None, *argument_types)(address)
 
 
+@once
+def kernel(name: str, generate: Generator, *parameters: Any) -> Native:
+    """The task `name` of `generate`, kept for good: for parameters that have only a few values."""
+    return Library((name,), generate, *parameters).task(name)
+
+
 def optimise(target: Target, generate: Generator, *parameters: Any) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
     _initialise()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
