@@ -1,11 +1,14 @@
 """Settings that last for a `with` block, separately in each thread."""
 
 import threading
-from contextlib import ContextDecorator
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+P = ParamSpec("P")
+T = TypeVar("T")
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -27,8 +30,11 @@ class _Mode(threading.local):
 mode = _Mode()
 
 
-class using(ContextDecorator):
-    """Changes settings of `mode`. A class, because a generator's context manager takes four times as long."""
+class using:
+    """Changes settings of `mode`. A class, because a generator's context manager takes four times as long.
+
+    Ctrl-C can land on the way into any `__exit__`, so code that runs at every step uses this as a decorator.
+    """
 
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
@@ -41,6 +47,19 @@ class using(ContextDecorator):
     def __exit__(self, *_: object) -> None:
         current = mode.__dict__
         current |= current["_previous"]
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def within(*arguments: P.args, **options: P.kwargs) -> T:
+            current = mode.__dict__
+            previous = {**current}
+            try:
+                current |= self._settings
+                return function(*arguments, **options)
+            finally:
+                current |= previous
+
+        return within
 
 
 def no_grad() -> using:

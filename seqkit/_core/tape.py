@@ -101,6 +101,7 @@ def _owner(x: LoDTensor) -> int:
     return id(data.base if isinstance(data.base, type(data)) else data)
 
 
+@using(recording=False, trace=None)
 def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:
     """Carry cotangents back to the leaves, visiting records from the newest to the oldest."""
     pending: dict[Record | Leaf, list[LoDTensor | None]] = {}
@@ -121,16 +122,15 @@ def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:
 
     for seed in seeds:
         send(*seed)
-    with using(recording=False, trace=None):
-        while queue:
-            entry = heapq.heappop(queue)[1]
-            for parameter, version in entry.versions:
-                if parameter._version != version:
-                    raise bad_value(
-                        f"backward: a parameter of shape {parameter.shape} has changed since {entry.name} used it. "
-                        "Call backward() before the optimiser's step() or assign(), or run the forward pass again."
-                    )
-            for edge, gradient in zip(entry.edges, entry.rule(*pending.pop(entry)), strict=True):
-                if edge is not None and gradient is not None:
-                    send(edge, gradient)
+    while queue:
+        entry = heapq.heappop(queue)[1]
+        for parameter, version in entry.versions:
+            if parameter._version != version:
+                raise bad_value(
+                    f"backward: a parameter of shape {parameter.shape} has changed since {entry.name} used it. "
+                    "Call backward() before the optimiser's step() or assign(), or run the forward pass again."
+                )
+        for edge, gradient in zip(entry.edges, entry.rule(*pending.pop(entry)), strict=True):
+            if edge is not None and gradient is not None:
+                send(edge, gradient)
     return {leaf: dx for leaf, (dx,) in pending.items() if isinstance(leaf, Leaf) and dx is not None}

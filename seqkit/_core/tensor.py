@@ -23,7 +23,7 @@ _Method = Callable[..., "LoDTensor"]
 
 
 class LoDTensor:
-    """An array whose rows (axis 0) may divide into sequences, nested to any depth, with no padding.
+    """An array whose rows (axis 0) may divide into sequences, nested up to 64 deep, with no padding.
 
     `lengths` has one list per level, outermost first: the last counts rows, each other one the entries of the
     next. A flat list is one level; `None` or `[]` gives a plain tensor and `[[]]` an empty batch. Contiguous

@@ -27,6 +27,8 @@ class Traced(NamedTuple):
 
 
 class Builder(Trace):
+    most_values = 2048  # compiling takes time in proportion
+
     def __init__(self, backend: Backend, generating: bool = False, reusable: bool = False) -> None:
         super().__init__(backend, None if reusable else mode.trace, reusable)
         self.generating = generating

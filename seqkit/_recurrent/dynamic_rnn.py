@@ -12,7 +12,7 @@ from .._core import lod
 from .._core.arguments import whole_number
 from .._core.devices import backend_for
 from .._core.errors import bad_type, bad_value
-from .._core.mode import mode, using
+from .._core.mode import mode, no_grad
 from .._core.op import apply, widened
 from .._core.tensor import LoDTensor, constant, has_rows, zero
 from .._primitives import random
@@ -75,15 +75,16 @@ class DynamicRNN:
         self._outputs: list[Symbol] = []
         self._records: list[tuple[LoDTensor, Symbol]] = []
         try:
-            with using(trace=builder):
-                yield
-                self._check_complete(builder)
-                traced = builder.finish(self._outputs + [symbol for _, symbol in self._records])
+            mode.trace = builder
+            yield
+            self._check_complete(builder)
+            traced = builder.finish(self._outputs + [symbol for _, symbol in self._records])
+            mode.trace = builder.parent
             self._memories, self._recording = builder.memories, builder.recording
             self._keys = [random.outermost_keys(self._batch_inputs()[0])] if traced.keyed else []
             self._traced, self._versions = traced, [x._version for x in traced.captures]
         finally:
-            self._builder = None
+            mode.trace, self._builder = builder.parent, None
             builder.release()
 
     def step_input(self, x: LoDTensor) -> LoDTensor:
@@ -250,6 +251,6 @@ class DynamicRNN:
             if self._versions != [x._version for x in captures]:  # ops on parameters alone ran with the old values
                 raise bad_value("DynamicRNN: a parameter has changed since the block; trace it again.")
             op = scan(planned, indexed, self._reverse, self._path, self._max_steps, False)
-            with using(recording=key[1]):
-                self._results[key] = apply(op, *self._steps, *self._statics, *self._keys, *self._inits, *captures)
+            run = apply if key[1] == mode.recording else no_grad()(apply)
+            self._results[key] = run(op, *self._steps, *self._statics, *self._keys, *self._inits, *captures)
         return self._results[key]

@@ -56,6 +56,8 @@ class Trace:
     A `reusable` trace records those ops too, so that it stays right when the parameters in it change.
     """
 
+    most_values: int | None = None
+
     def __init__(self, backend: Backend, parent: Trace | None = None, reusable: bool = False) -> None:
         self.backend, self.parent, self.reusable, self.recording = backend, parent, reusable, mode.recording
         self.specs: list[Spec] = []
@@ -64,8 +66,13 @@ class Trace:
         self._first_with_lod: dict[Any, Symbol] = {}
 
     def symbol(self, spec: Spec) -> Symbol:
+        if (number := len(self.specs)) == self.most_values:
+            raise bad_value(
+                f"a block can hold at most {number:,} values: its inputs, its parameters and the results of its ops. "
+                "Write a long Python loop as a block inside the block, or use fewer and wider tensors."
+            )
         self.specs.append(spec)
-        symbol = Symbol(self, len(self.specs) - 1, spec)
+        symbol = Symbol(self, number, spec)
         if spec.lod is not None:
             self._first_with_lod.setdefault(spec.lod, symbol)
         return symbol

@@ -12,7 +12,7 @@ from .._primitives.dense import as_tensor
 
 
 def from_arrow(array: Any) -> LoDTensor:
-    """From a PyArrow array or table column of lists, nested to any depth, of numbers or of fixed-size lists.
+    """From a PyArrow array or table column of lists, nested or not, of numbers or of fixed-size lists.
 
     `list<list<fixed_size_list<float, D>>>` gives `[rows, D]` with two levels. Slices are respected and nulls refused.
     The values are not copied, unless they are booleans or lie in several chunks.

@@ -1,5 +1,7 @@
 """Sizes, ids and depths beyond what kernels can take are refused before one runs, on every device."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -23,6 +25,13 @@ def look_up_in_a_block(x, ids):
     with (rnn := sk.DynamicRNN()).block():
         h = rnn.memory(shape=[3])
         rnn.update_memory(h, h + ops.embedding(rnn.step_input(ids), x.with_lengths(None)))
+    return rnn.final(h)
+
+
+def chain(x, ops_in_it):
+    with (rnn := sk.DynamicRNN()).block():
+        row, h = rnn.step_input(x), rnn.memory(shape=[3])
+        rnn.update_memory(h, functools.reduce(lambda total, _: total * row, range(ops_in_it - 1), h + row))
     return rnn.final(h)
 
 
@@ -59,6 +68,7 @@ REFUSED = {
     "steps that wrap to 0": (lambda x, ids: generate(x, 2**62), f"{2**64}"),
     "steps beyond 64 bits": (lambda x, ids: generate(x, 2**63), "max_steps"),
     "repeats that overflow": (lambda x, ids: sk.LoDTensor(np.empty((2**61, 0), bool), [2**61])[[0] * 8], f"{2**64}"),
+    "a long block": (lambda x, ids: chain(x, 10**9), "at most 2,048 values"),
     "levels": (lambda x, ids: x.with_lengths([[1]] * 64 + [[4]]), "at most 64 levels"),
     "a million levels": (lambda x, ids: x.with_lengths([[1]] * 10**6), "at most 64 levels"),
     "nested lists": (lambda x, ids: sk.LoDTensor.from_sequences(nested(65)), "at most 64 levels"),
@@ -85,6 +95,15 @@ def test_the_deepest_lod_works_in_as_many_blocks():
     x = sk.LoDTensor.from_sequences(nested(64), requires_grad=True)
     (y := total(3 * x, len(x.lod()))).backward()
     assert (len(x.lod()), y.item(), x.grad.item()) == (64, 3, 3)
+
+
+def test_the_longest_block_works():
+    assert chain(sk.LoDTensor(np.ones((4, 3), "f"), [1, 3]), 2046).numpy().tolist() == [[1] * 3, [3] * 3]
+
+
+def test_a_block_with_more_arrays_than_a_cuda_kernel_takes(cuda):
+    with pytest.raises(ValueError, match="at most 512"):
+        chain(sk.LoDTensor(np.ones((4, 3), "f"), [1, 3], requires_grad=True, device=cuda), 600)
 
 
 def test_no_result_shares_memory_with_a_lod():

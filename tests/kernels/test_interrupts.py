@@ -1,5 +1,14 @@
 """Ctrl-C stops a long kernel, and leaves the library as it was."""
 
+import itertools
+import sys
+
+import numpy as np
+
+import seqkit as sk
+from seqkit import nn, ops
+from seqkit._core.mode import mode
+
 ENDLESS = {
     "time loop": "gru(tensor(300_000, 1))",
     "generation": "generate(2**40)",
@@ -55,3 +64,31 @@ SCRIPT = """
 def test_every_kernel_that_can_run_long_stops(run_python):
     calls = ", ".join(f"lambda: {call}" for call in ENDLESS.values())
     assert run_python(SCRIPT.format(calls=calls)).split() == ["True"] * len(ENDLESS)
+
+
+def test_an_interrupt_at_the_start_of_any_function_of_a_step_leaves_no_state():
+    def step():
+        with (rnn := sk.DynamicRNN()).block():
+            h = rnn.memory(shape=[2])
+            rnn.update_memory(h, cell(rnn.step_input(x), h))
+        ops.sum(y := rnn.final(h)).backward()
+        return y.numpy().tolist()
+
+    def interrupt(frame, event, _):
+        if not frame.f_code.co_name.endswith("<genexpr>") and next(countdown) == 0:  # closing one would swallow it
+            raise KeyboardInterrupt
+
+    cell, x = nn.RNNCell(2), sk.LoDTensor(np.ones((3, 1), "f"), [1, 2])
+    expected, settings, tracer = step(), vars(mode).copy(), sys.gettrace()
+    for calls in itertools.count():
+        countdown = itertools.count(-calls)
+        try:
+            sys.settrace(interrupt)
+            step()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert vars(mode) == settings
+    assert calls > 200 and step() == expected

@@ -15,6 +15,7 @@ from .driver import DeviceArray, Driver
 from .source import WARP, Source
 
 T = TypeVar("T")
+_MOST_PARAMETERS = 512  # of 8 bytes each; only CUDA 12.1 and later allow more than 4 KB
 _BLOCKS_PER_MULTIPROCESSOR = 16  # twice what can be resident; a kernel's threads loop over any further work
 
 
@@ -26,6 +27,11 @@ class Kernel:
         self._name, self._parameters = source.signature()
         if source.threads % WARP or source.shared_bytes > driver.limits.shared_bytes:
             raise ValueError(f"{self._name}: {source.threads} threads and {source.shared_bytes} B do not make a block.")
+        if len(self._parameters) > _MOST_PARAMETERS:
+            raise ValueError(
+                f"this block needs {len(self._parameters)} arrays, counting those that it saves for its backward pass, "
+                f"but a CUDA kernel takes at most {_MOST_PARAMETERS}. Divide it into several, or run it on the CPU."
+            )
         self._launch = driver.compile(source)
 
     def __call__(self, blocks: int, *arguments: Any) -> None:
