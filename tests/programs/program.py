@@ -72,7 +72,8 @@ class Program:
     seed: int
 
     def __repr__(self):
-        lines = [f"# data seed {self.seed}, {self.threads} threads, cotangents for {self.with_cotangent}"]
+        lines = [f"# {self.sequences} sequences, {self.threads} threads, data seed {self.seed}"]
+        lines.append(f"# cotangents for {self.with_cotangent}")
         for name, dtype, shape, lengths, grad, _ in self.tensors:
             lines.append(f"{name}: {dtype}{list(shape)}" + f"  # lengths {lengths}" * bool(lengths) + "  # grad" * grad)
         return "\n".join(["", *lines, *self.block.source(), ""])

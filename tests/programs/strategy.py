@@ -11,7 +11,7 @@ from programs.in_numpy import Ops
 from programs.program import Block, Line, Program, Tensor, Value
 
 WIDTHS = [1, 3, 2, 3, 4, 5, 8, 16, 17, 17, 33, 67] * 2 + [130]
-SHAPES = [(n,) for n in WIDTHS] + [(), (2, 3), (3, 1), (1, 5), (2, 17), (2, 2, 3)]
+SHAPES = [(n,) for n in WIDTHS] + [(), (2, 3), (3, 1), (1, 5), (2, 17), (2, 2, 3), (), (33, 2)]
 UNARY = ["ops.tanh({})", "ops.sigmoid({})", "ops.relu({})", "ops.abs({})", "ops.softplus({})", "-{}", "{} ** 2"]
 UNARY += ["{}.detach()", "{}.detach()", "ops.clip({}, -0.3, 0.4)", "1.5 - {}", "{} * 0.7", "ops.zeros_like({})"]
 UNARY += ["ops.exp(-{0} * {0})", "ops.log(1 + {0} * {0})", "ops.sqrt(1 + {} ** 2)"]
@@ -95,7 +95,7 @@ class Writer:
         return self.reshaped(x, (math.prod(x.shape),))
 
     def floating(self, x):
-        if x.kind == "i" and math.prod(x.shape) == 1 and not self.chance(30):
+        if x.kind == "i" and x.shape in ((), (1,), (3,)) and not self.chance(30):
             return self.let("ops.embedding({} % 5, {})", x, self.tensor((5, self.pick(WIDTHS))))
         return x if x.kind == "f" else self.let("{}.astype('{}')", x, self.dtype)
 
@@ -237,7 +237,8 @@ class Writer:
         for _ in range(self.pick(range(1, most_lines + 1))):
             x = self.floating(self.some(lambda y: y.name in self.recurrent) if self.chance(60) else self.some())
             x = self.fitted(x, "f", (3,), x.run) if math.prod(x.shape) > 140 or len(x.shape) > 3 else x
-            getattr(self, self.pick(moves))(x if x.shape else self.flat(x))
+            move = self.pick(moves)
+            getattr(self, move)(x if x.shape or move in ("unary", "binary", "choice") else self.flat(x))
 
         loose = [x for x in self.values if x.name not in self.used and x.kind == "f" and not self.chance(25)]
         for memory in block.memories:
@@ -246,6 +247,7 @@ class Writer:
             ):  # it stays, swaps, or takes an input or another value as it is
                 among = self.pick([block.memories, self.values])
                 new = self.pick([x for x in among if x[1:] == memory[1:]][-99:])
+                new = memory._replace(name=self.tensor((1, *new.shape), new.kind)) if self.chance(10) else new
             else:
                 new = self.fitted(loose.pop() if loose else self.some(), *memory[1:])
                 while memory.kind == "f" and loose and not self.chance(30):
@@ -268,16 +270,22 @@ class Writer:
         kind, shape = like[1:3] if like and self.chance(50) else (kind, shape)
         items, run = sum(outer[0]) if outer else len(self.lengths), self.pick(runs)
         if run and run not in self.runs:
-            self.runs[run] = self.some_lengths(items, 60 if items < 3 and self.chance(10) else 3)
+            items_in_run = len(self.lengths) if run in "cd" else items
+            self.runs[run] = self.some_lengths(items_in_run, 60 if items < 3 and self.chance(10) else 3)
         levels = outer + ([self.runs[run]] if run else [])
+        if outer and run == "c":  # each step's sub-sequence is as long as the static input's sequence
+            levels[1] = np.repeat(levels[1], outer[0]).tolist()
         name = self.tensor((sum(levels[-1]) if levels else items, *shape), kind, levels, shared=False)
         return Value(name, kind, shape, run)
 
     def program(self):
-        steps = [self.batch_input([self.lengths], ["", "", "", "a"]) for _ in range(self.pick([1, 1, 2, 2, 3, 0]))]
+        steps = [
+            self.batch_input([self.lengths], ["", "", "", "", "", "a", "c"])
+            for _ in range(self.pick([1, 1, 2, 2, 3, 0]))
+        ]
         statics = [self.batch_input([], ["", "", "c", "d"]) for _ in range(self.pick([0, 1, 1, 2]))]
         if self.theme in ("attend", "nested"):
-            group, outer, runs = (steps, [self.lengths], "ab") if steps and self.chance(40) else (statics, [], "c")
+            group, outer, runs = (steps, [self.lengths], "abc") if steps and self.chance(40) else (statics, [], "c")
             group.append(self.batch_input(outer, runs))
         inits = []
         for _ in range(self.pick([1, 1, 1, 2, 2, 2, 3, 3, 0 if steps else 1])):

@@ -1,5 +1,6 @@
 """Generated blocks against NumPy. For a long run, set SEQKIT_PROGRAMS to a count, and SEQKIT_PROGRAMS_SEED."""
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -10,14 +11,44 @@ import hypothesis
 import pytest
 from hypothesis import HealthCheck, Phase
 
-from programs.check import check
+import seqkit as sk
+from programs.check import check, expectation
+from programs.in_numpy import Doubtful
 from programs.strategy import programs
+from seqkit._primitives.dense import Map
+from seqkit_kernels import formula
 
 COUNT, SEED = int(os.environ.get("SEQKIT_PROGRAMS", 0)), int(os.environ.get("SEQKIT_PROGRAMS_SEED", 0))
-BATCHES = range(7)
+BATCHES = range(19, 25)  # if a change to the strategy loses a feature, move this until the coverage test passes
+FEATURES = {
+    "filled, integer and several memories": [r"value=0\.5", r"(x\d+): int64.*init=\1\)", r"y\d = rnn.final.*rnn.final"],
+    "memories that stay or swap": [r"update_memory\((m\d+), \1\)", r"update_memory\((m\d+), (?!\1\))m"],
+    "several step inputs, of two levels too": [
+        r"rnn.step_input.*rnn.step_input",
+        r"(x\d+)[^\n]*], \[.*step_input\(\1\)",
+    ],
+    "static rows and sequences": [
+        r"(x\d+):[^\n]*\d]\n.*static_input\(\1\)",
+        r"(x\d+)[^\n]*lengths.*static_input\(\1\)",
+    ],
+    "attention": ["sequence_pool", "sequence_softmax", "sequence_expand_as"],
+    "captured scalars": [r"w\d+: float\d+\[]", r"\* 0\.5"],
+    "an inner block": [r"with rnn\d"],
+    "outputs that are inputs or memories, or repeat": [r"output\([sc]", r"output\(m", r"output\((\w+), \1\b"],
+    "odd widths": [rf"[\[ ]{width}]" for width in (1, 3, 17, 33, 67)],
+    "several axes": [r"reshape\(\w+, \[-1, \d+, \d", r"transpose\(v", "ops.stack", r"\(\w+, [23], keepdims"],
+    "products": [r"@ w\d+ \+ \w+ @", r"@ ops.transpose"],
+    "columns": ["ops.concat", "ops.split", r"\[:, \d+:", r"ops.(sum|mean)\(", r"ops.max\(", "ops.softmax"],
+    "choices": ["ops.where", " > ", "ops.embedding", "step_idx", "detach"],
+    "schedules": ["reverse=True", "max_steps.*stop_when"],
+    "unfusable ops": ["top_k|::-1|sequence_reverse"],
+    "batches": [r"lengths \[\[[^]]*\b0\b", "# 0 sequences", "# 53 sequences", "# 101 sequences", r"\[\[\d\d+, \d\d+]"],
+    "some gradients and cotangents": [r"float64[^\n]*]\n.*# grad", r"cotangents for \['y1"],
+    "dtypes and threads": ["float32", "float64", "[23] threads"],
+}
 
 
-def for_ten_programs(test, seed, shrink=False, **options):
+def for_ten_programs(test, seed, shrink=False):
     """After ten examples Hypothesis turns to slight variations of them, each of which would cost a compilation."""
     settings = hypothesis.settings(
         max_examples=10,
@@ -28,7 +59,14 @@ def for_ten_programs(test, seed, shrink=False, **options):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    hypothesis.seed(seed)(settings(hypothesis.given(programs(**options))(lambda program: test(program))))()
+
+    @hypothesis.seed(seed)
+    @settings
+    @hypothesis.given(programs())
+    def each(program):
+        test(program)
+
+    each()
 
 
 def distinct_programs(seeds):
@@ -41,6 +79,54 @@ def distinct_programs(seeds):
             if (digest := hashlib.sha256(repr((program.block, rows)).encode()).hexdigest()[:12]) not in seen:
                 seen.add(digest)
                 yield digest, program
+
+
+def live_text(program):
+    """The program's printed form without the lines whose results nothing reads."""
+    kept = ""
+    for line in reversed(repr(program).splitlines()):
+        targets = re.match(r" +([\w, ]+) = ", line)
+        if not targets or re.search(rf"\b({targets[1].replace(', ', '|')})\b", kept):
+            kept = f"{line}\n{kept}"
+    return kept
+
+
+@pytest.mark.parametrize("seed", BATCHES)
+def test_programs_agree_with_numpy(seed):
+    for_ten_programs(lambda program: check(program, "cpu"), seed, shrink=True)
+
+
+def test_programs_agree_with_numpy_on_cuda(cuda):
+    """Only a few, since each kernel takes g++ most of a second."""
+    attending = (program for _, program in distinct_programs(BATCHES) if "sequence_softmax" in live_text(program))
+    for program in sorted(attending, key=lambda program: len(repr(program)))[:2]:
+        assert check(program, cuda), program
+
+
+def test_the_seeded_programs_cover_every_feature():
+    texts, dead = [], 0
+    for _, program in distinct_programs(BATCHES):
+        with contextlib.suppress(Doubtful):
+            expectation(program)
+            texts.append(live_text(program))
+            dead += texts[-1] != repr(program)
+    wanted = [(name, pattern) for name, patterns in FEATURES.items() for pattern in patterns]
+    assert not [(name, pattern) for name, pattern in wanted if not any(re.search(pattern, s, re.S) for s in texts)]
+    assert len(texts) >= 8 * len(BATCHES) and dead
+
+
+@pytest.mark.parametrize("fault", ["wrong gradient", "wrong values"])
+def test_a_planted_fault_is_found(fault, monkeypatch):
+    if fault == "wrong gradient":
+        monkeypatch.setattr(
+            sk.ops, "tanh", Map("tanh", lambda x: formula.tanh(x), lambda dy, y, x: dy * (1.0001 - y * y))
+        )
+    else:
+        monkeypatch.setattr(sk, "DynamicRNN", lambda reverse=False, real=sk.DynamicRNN, **options: real(**options))
+    with pytest.raises(AssertionError, match=fault):
+        for _, program in distinct_programs(BATCHES):
+            if ("tanh" if fault == "wrong gradient" else "reverse=True") in live_text(program):
+                check(program, "cpu")
 
 
 @pytest.mark.skipif(not COUNT, reason="SEQKIT_PROGRAMS is not set")
