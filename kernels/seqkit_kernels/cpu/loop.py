@@ -11,7 +11,7 @@ product's columns and each sweep's slots.
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -43,15 +43,22 @@ def _generate_sweeps(module: ir.Module, target: Target, layout: Layout, sweeps: 
     return code
 
 
-def _emit_step(code: Code, layout: Layout, chunk: Chunk, backwards: Val) -> None:
-    step = Step(code, layout, chunk, chunk.owner)
+def _generate_product(module: ir.Module, target: Target, layout: Layout, number: int) -> Code:
+    """Its arguments are the direction and the chunk. LLVM's time grows faster than a function, so each has its own."""
+    with Code(module, target, module.get_unique_name("product"), 1 + len(Chunk._fields)) as code:
+        chunk = Chunk(*code.args[1:])
+        Step(code, layout, chunk, chunk.owner).product(number, code.args[0])
+    return code
+
+
+def _emit_step(code: Code, layout: Layout, call: Call, chunk: Chunk, backwards: Val) -> None:
     for are_sweeps, group in groupby(layout.fusion.passes, lambda each: isinstance(each, Sweep)):
         passes: list[Any] = list(group)
         if not are_sweeps:
             for number in passes:
-                step.product(number, backwards)
+                code.call(_generate_product(code.function.module, code.target, layout, number), backwards, *chunk)
             continue
-        task, call = _generate_sweeps(code.function.module, code.target, layout, passes), step.call
+        task = _generate_sweeps(code.function.module, code.target, layout, passes)
         work = sum(
             _SWEEP_WORK * s.width * (len(s.values) + 1) * (1 if s.rows == ONE_ROW else call.longest) for s in passes
         )
@@ -76,7 +83,7 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
         group, running = call.order + begin.get() * 8, code.variable(end.get() - begin.get())
         window = call.scratch + thread * call.scratch_bytes
         step, listed, used, windows = (code.variable(0) for _ in range(4))
-        rows, longest = code.stack(WINDOW), cast(int, call.longest)
+        rows, longest = code.stack(WINDOW), call.longest
         slots = (call.scratch_bytes - layout.bytes(longest, 0)) // (layout.bytes(longest, 1) - layout.bytes(longest, 0))
 
         def list_rows(sequences: Val, size: Val, alone: Val) -> None:
@@ -118,7 +125,7 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
                     used.set(0)
                 at = used.get()
                 chunk = Chunk(arguments, size, sequences, rows + at * 8, window + at * layout.window_row, thread)
-                _emit_step(code, layout, chunk, step.get() & 1)
+                _emit_step(code, layout, call, chunk, step.get() & 1)
                 used.set(at + size)
 
             step.set(step.get() + 1)
@@ -126,7 +133,7 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
                 running.set(0)
                 with code.range(0, count) as slot:
                     sequence = code.load(group, slot)
-                    with code.when(code.load(call.buffers[program.stop], sequence, BYTE).equals(0)):
+                    with code.when(code.load(call.buffer(program.stop), sequence, BYTE).equals(0)):
                         code.store(sequence, group, running.get())
                         running.set(running.get() + 1)
             drop_ended()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from .codegen.values import Val
 
 CHUNK = 48  # sequences that share a product; more would push their scratch out of L2
 WINDOW = 2 * CHUNK  # rows whose projections are computed together, ahead of their steps
+_Count = TypeVar("_Count", int, Val)
 
 
 def _lines(width: int, dtype: np.dtype) -> int:
@@ -49,7 +50,7 @@ class Layout:
         self.sizes[True][False] |= 64  # an odd number of cache lines spreads the rows over the cache's sets
         self.window_row |= 64
 
-    def bytes(self, longest: int, slots: int) -> int:
+    def bytes(self, longest: _Count, slots: int) -> _Count:
         (common, common_ragged), (slot, slot_ragged) = self.sizes
         return WINDOW * self.window_row + common + common_ragged * longest + slots * (slot + slot_ragged * longest)
 
@@ -63,10 +64,11 @@ class Call:
         self.products = dict(
             zip(layout.product_dtypes, code.words(arguments, len(layout.product_dtypes), 8), strict=True)
         )
-        arrays = code.arrays(arguments, 4 + layout.given + len(layout.ragged), 8 + len(self.products))
-        self.order, self.bounds, self.offsets, self.scratch = arrays[:4]
-        self.buffers = arrays[4:][: layout.given]
-        self.extents = dict(zip(layout.ragged, arrays[4 + layout.given :], strict=True))
+        self.order, self.bounds, self.offsets, self.scratch = code.arrays(arguments, 4, 8 + len(self.products))
+        self.buffer = code.arrays_on_demand(arguments, first := 12 + len(self.products))
+        self.extents = dict(
+            zip(layout.ragged, code.arrays(arguments, len(layout.ragged), first + layout.given), strict=True)
+        )
 
 
 class Chunk(NamedTuple):
@@ -86,7 +88,7 @@ class Step:
     def __init__(self, code: Code, layout: Layout, chunk: Chunk, thread: Val) -> None:
         self.code, self.layout, self.chunk, self.call = code, layout, chunk, Call(code, layout, chunk.arguments)
         self.program, self.fusion, self.values = layout.program, layout.fusion, layout.fusion.values
-        self.buffers, self.longest = self.call.buffers, self.call.longest
+        self.buffer, self.longest = self.call.buffer, self.call.longest
         blocks = self.call.scratch + WINDOW * layout.window_row
         self.scratch = [blocks + self.call.scratch_bytes * each for each in (thread, chunk.owner)]  # by [per slot?]
 
@@ -105,7 +107,7 @@ class Step:
                 for buffer, addresses in operands.items():
                     code.store(self._address(Place(False, buffer)), addresses, self.slot)
             tables = operands[x], 0 if addend is None else operands[addend], operands[out]
-            shape = self.buffers[weight], buffers[x].width, buffers[out].width
+            shape = self.buffer(weight), buffers[x].width, buffers[out].width
             code.call(
                 self.call.products[buffers[out].dtype], self.call.team, self.chunk.size, *tables, *shape, backwards
             )
@@ -147,14 +149,14 @@ class Step:
             offset = self.layout.projected[place.owner] + place.column * buffer.dtype.itemsize
             return self.chunk.window + self.slot * self.layout.window_row + offset
         index = self.runs[place.owner][0] + self.position if buffer.ragged else self.index.get(buffer.per, 0)
-        return self.buffers[place.owner] + (index * buffer.width + place.column) * buffer.dtype.itemsize
+        return self.buffer(place.owner) + (index * buffer.width + place.column) * buffer.dtype.itemsize
 
     def product(self, number: int, backwards: Val) -> None:
         """Collects the addresses of rows, from any number of sequences, and multiplies a chunk at a time."""
         code, value = self.code, self.values[number]
         operands = {arg: code.stack(CHUNK) for arg in (number, *value.args)}
         lefts, addends = operands[value.args[0]], operands[value.args[1]] if len(value.args) > 1 else 0
-        shape = (self.buffers[value.detail], self.values[value.args[0]].width, value.width)
+        shape = (self.buffer(value.detail), self.values[value.args[0]].width, value.width)
         waiting = code.variable(0)
 
         def flush(least: int) -> None:
@@ -215,9 +217,7 @@ class Step:
                 code.store(pooled, self._address(self.fusion.place(number)), column, lanes)
             elif value.op == "lookup":
                 row = code.load(self._address(self.fusion.place(value.args[0])))
-                registers[number] = code.load(
-                    self.buffers[value.detail], row * value.width + column, value.dtype, lanes
-                )
+                registers[number] = code.load(self.buffer(value.detail), row * value.width + column, value.dtype, lanes)
             else:
                 registers[number] = self._elementwise(value, [fetch(arg) for arg in value.args])
         for write, result in [(write, fetch(write.value)) for write in sweep.writes]:
@@ -251,6 +251,6 @@ class Step:
         (bound, report), (index,) = value.detail, args
         valid = (index >= 0) & (index < bound)
         with self.code.when(~valid):
-            self.code.store(self.code.constant(1), self.buffers[report], 0, SCALAR)
-            self.code.store(index, self.buffers[report], 1, SCALAR)
+            self.code.store(self.code.constant(1), self.buffer(report), 0, SCALAR)
+            self.code.store(index, self.buffer(report), 1, SCALAR)
         return valid.choose(index, 0)

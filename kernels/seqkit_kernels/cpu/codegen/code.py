@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -152,6 +153,19 @@ class Code:
         pointer right after the object header.
         """
         return [self.load(array + object.__basicsize__) for array in self.words(address, count, first)]
+
+    def arrays_on_demand(self, address: Val, first: int) -> Callable[[int], Val]:
+        """Like `arrays`, by index. Each is loaded here, but only if later code asks for it."""
+        here, after = self.builder.block, self.function.append_basic_block()
+        self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+        @cache
+        def array(index: int) -> Val:
+            with self.builder.goto_block(here):
+                return self.arrays(address, 1, first + index)[0]
+
+        return array
 
     def record(self, *words: Operand) -> Val:
         """The address of these int64s, on the stack."""
