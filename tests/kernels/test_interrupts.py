@@ -75,7 +75,9 @@ def test_an_interrupt_at_the_start_of_any_function_of_a_step_leaves_no_state():
         return y.numpy().tolist()
 
     def interrupt(frame, event, _):
-        if not frame.f_code.co_name.endswith("<genexpr>") and next(countdown) == 0:  # closing one would swallow it
+        """Not in finalisers or generators, where Python would swallow it."""
+        ours = frame.f_globals.get("__name__", "").startswith("seqkit")
+        if ours and frame.f_code.co_name not in ("<genexpr>", "__del__") and next(countdown) == 0:
             raise KeyboardInterrupt
 
     cell, x = nn.RNNCell(2), sk.LoDTensor(np.ones((3, 1), "f"), [1, 2])

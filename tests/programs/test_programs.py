@@ -6,10 +6,12 @@ import itertools
 import os
 import re
 import traceback
+from unittest import mock
 
 import hypothesis
 import pytest
 from hypothesis import HealthCheck, Phase
+from hypothesis.internal.conjecture.providers import HypothesisProvider
 
 import seqkit as sk
 from programs.check import check, expectation
@@ -19,7 +21,7 @@ from seqkit._primitives.dense import Map
 from seqkit_kernels import formula
 
 COUNT, SEED = int(os.environ.get("SEQKIT_PROGRAMS", 0)), int(os.environ.get("SEQKIT_PROGRAMS_SEED", 0))
-BATCHES = range(19, 25)  # if a change to the strategy loses a feature, move this until the coverage test passes
+BATCHES = range(6)  # if a change to the strategy loses a feature, move this until the coverage test passes
 FEATURES = {
     "filled, integer and several memories": [r"value=0\.5", r"(x\d+): int64.*init=\1\)", r"y\d = rnn.final.*rnn.final"],
     "memories that stay or swap": [r"update_memory\((m\d+), \1\)", r"update_memory\((m\d+), (?!\1\))m"],
@@ -66,7 +68,9 @@ def for_ten_programs(test, seed, shrink=False):
     def each(program):
         test(program)
 
-    each()
+    # Hypothesis also draws numbers that it finds in imported source files, so any edit would change the programs.
+    with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None):
+        each()
 
 
 def distinct_programs(seeds):
