@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from seqkit_kernels.formula import FLOAT32, FLOAT64
+
 from . import lod
 from .errors import bad_type, bad_value
-from .mode import FLOAT32, FLOAT64, mode
+from .mode import mode
 
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, and 13 managed memory
 

@@ -7,9 +7,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from seqkit_kernels.formula import FLOAT32
+
 P = ParamSpec("P")
 T = TypeVar("T")
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class _Mode(threading.local):

@@ -21,5 +21,10 @@ def replaced(value: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {key: replaced(item, kinds, function) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([replaced(item, kinds, function) for item in value])
+        return rebuilt(value, [replaced(item, kinds, function) for item in value])
     return value
+
+
+def rebuilt(like: Any, items: list[Any]) -> Any:
+    """A list, tuple or named tuple of the same type."""
+    return getattr(like, "_make", type(like))(items)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seqkit_kernels.backend import Backend, Shape
-from seqkit_kernels.formula import Formula, cast
+from seqkit_kernels.formula import FLOAT32, FLOAT64, Formula, cast
 
 from . import tape
 from .errors import bad_value
-from .mode import FLOAT32, FLOAT64, mode
+from .mode import mode
 from .tensor import LoDTensor
 
 Gradients = Sequence[LoDTensor | None]

@@ -27,10 +27,7 @@ class CheckIds(Op):
     who: str
     bound: int
     differentiable = False
-
-    @property
-    def name(self) -> str:
-        return "id check"
+    name = "id check"
 
     def infer(self, ids: LoDTensor) -> Spec:
         return spec_of(ids)
@@ -105,9 +102,7 @@ def take(x: LoDTensor, indices: np.ndarray) -> LoDTensor:
 class TakeColumns(Op):
     """For each row of `x`, the entries of its last axis that the same row of `ids` names."""
 
-    @property
-    def name(self) -> str:
-        return "take_along_axis"
+    name = "take_along_axis"
 
     def infer(self, x: LoDTensor, ids: LoDTensor) -> Spec:
         return Spec(ids._shape, x._dtype, x._lod or ids._lod)
@@ -125,10 +120,7 @@ class TopK(Op):
 
     k: int
     differentiable = False
-
-    @property
-    def name(self) -> str:
-        return "top_k"
+    name = "top_k"
 
     def infer(self, x: LoDTensor) -> Spec:
         return Spec((*x._shape[:-1], self.k), INT64, x._lod if x.ndim > 1 else None)

@@ -110,10 +110,7 @@ class Expand(Op):
     """Row i of `x`, once for each row of innermost sequence i of `like`."""
 
     structure_only = (1,)
-
-    @property
-    def name(self) -> str:
-        return "sequence_expand_as"
+    name = "sequence_expand_as"
 
     def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
         if x._trace or like._trace:

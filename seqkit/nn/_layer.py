@@ -9,12 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from seqkit_kernels.backend import Shape
+from seqkit_kernels.formula import FLOAT32
 
 from .._core import host, seeding
 from .._core.arguments import whole_number
 from .._core.devices import backend_for
 from .._core.errors import bad_type, bad_value
-from .._core.mode import FLOAT32, mode, using
+from .._core.mode import mode, using
 from .._core.nested import tensors_in
 from .._core.parameter import Parameter, Statistic
 from .._core.tensor import LoDTensor

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from seqkit_kernels import formula as f
+from seqkit_kernels.formula import FLOAT32
 
 from .._core import host
 from .._core.errors import bad_type, bad_value
-from .._core.mode import FLOAT32, mode
+from .._core.mode import mode
 from .._core.op import apply
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from seqkit_kernels import formula as f
+from seqkit_kernels.formula import FLOAT64
 
 from .. import ops
 from .._core import tape
 from .._core.arguments import number
-from .._core.mode import FLOAT64, no_grad
+from .._core.mode import no_grad
 from .._core.tensor import LoDTensor
 from .._primitives.dense import Map
 from ..nn._layer import members_of

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._core.mode import FLOAT64, using
+from seqkit_kernels.formula import FLOAT64
+
+from .._core.mode import using
 from ._report import NothingToCheck, Report
 from ._trial import Trial
 

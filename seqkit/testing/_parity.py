@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from seqkit_kernels import hardware
+from seqkit_kernels.formula import FLOAT64
 
 from .._core.devices import backend_for
-from .._core.mode import FLOAT64, using
+from .._core.mode import using
 from .._core.tensor import LoDTensor
 from .._recurrent.scan import PATHS, checked_path
 from ._report import NothingToCheck, Report

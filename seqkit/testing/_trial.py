@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core import seeding, tape
 from .._core.mode import using
-from .._core.nested import tensors_in
+from .._core.nested import rebuilt, tensors_in
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
 from ..nn._layer import Layer, members_of
@@ -30,8 +30,10 @@ class Trial:
                 self.tensors[f"parameter {name}"] = parameter
 
     def _private(self, name: str, x: Any) -> Any:
+        if isinstance(x, dict):
+            return {key: self._private(f"{name}[{key!r}]", item) for key, item in x.items()}
         if isinstance(x, tuple | list):
-            return type(x)(self._private(f"{name}[{i}]", item) for i, item in enumerate(x))
+            return rebuilt(x, [self._private(f"{name}[{i}]", item) for i, item in enumerate(x)])
         if isinstance(x, LoDTensor) and x.dtype.kind == "f":
             x = self.tensors[name] = x if isinstance(x, Parameter) and x.requires_grad else x._alias(x._lod, None)
             x.requires_grad = True

@@ -1,5 +1,7 @@
 """The gradient check must fail when it should, and only then."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,14 @@ def x(rng):
 def test_a_wrong_gradient_is_caught_and_located(factor, x):
     with pytest.raises(AssertionError, match=r"input 1.*sequence 2, step 1"):
         testing.check_gradients(lambda a, b: a + Planted((3, 2), factor)(b), x, x)
+
+
+@pytest.mark.parametrize(
+    ("holder", "key"), [(list, 0), (namedtuple("State", "h")._make, 0), (lambda xs: {"h": xs[0]}, "h")]
+)
+def test_inputs_within_lists_named_tuples_and_dicts_are_checked(holder, key, x):
+    with pytest.raises(AssertionError, match=rf"input 1\[{key!r}].*sequence 2, step 1"):
+        testing.check_gradients(lambda a, state: a + Planted((3, 2))(state[key]), x, holder([x]))
 
 
 def test_a_wrong_gradient_is_located_in_nested_sequences(x):

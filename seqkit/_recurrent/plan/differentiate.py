@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from seqkit_kernels.backend import Backend
+from seqkit_kernels.formula import FLOAT32
 
-from ..._core.mode import FLOAT32, using
+from ..._core.mode import using
 from ..._core.op import Saved
 from ..._core.tensor import LoDTensor
 from ..._primitives import dense

@@ -7,7 +7,9 @@ product starts its accumulators from it. This changes rounding, so every path bu
 from collections import Counter
 from typing import NamedTuple
 
-from ..._core.mode import FLOAT32, using
+from seqkit_kernels.formula import FLOAT32
+
+from ..._core.mode import using
 from ..._core.tensor import LoDTensor
 from ..._primitives import dense
 from ..._primitives.products import MatMul, affine

@@ -6,11 +6,12 @@ from operator import attrgetter
 from typing import Any
 
 from seqkit_kernels.backend import Backend
+from seqkit_kernels.formula import FLOAT32
 from seqkit_kernels.once import cached_property
 from seqkit_kernels.segments import Segments
 
 from ..._core import tape
-from ..._core.mode import FLOAT32, using
+from ..._core.mode import using
 from ..._core.op import Gradients
 from ..._core.tensor import LoDTensor, zero
 from ..._primitives.indexing import take
