@@ -27,7 +27,7 @@ class Traced(NamedTuple):
 
 
 class Builder(Trace):
-    most_values = 2048  # compiling takes time in proportion
+    most_values = 2048  # compiling this many takes minutes
 
     def __init__(self, backend: Backend, generating: bool = False, reusable: bool = False) -> None:
         super().__init__(backend, None if reusable else mode.trace, reusable)

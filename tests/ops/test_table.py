@@ -17,6 +17,7 @@ TOLERANCE = {np.float32: {"rtol": 2e-6, "atol": 2e-6}, np.float64: {"rtol": 1e-1
 def test_every_op_and_operator_has_a_row():
     binary = [name[2:] for name in dir(operator) if name.startswith("__") and callable(getattr(operator, name))]
     operators = {f"__{side}{name}" for name in binary for side in ("", "r")} & set(vars(sk.LoDTensor))
+    operators.remove("__setitem__")  # which only refuses
     assert "__radd__" in operators
     assert set(ops.__all__) | operators <= {case.name.split()[0] for case in CASES}
     assert len({case.name for case in CASES}) == len(CASES)

@@ -41,9 +41,9 @@ def test_a_step_leaves_no_object_behind_and_nothing_for_the_cycle_collector(path
     gc.collect()
     gc.disable()
     try:
-        before = sum(isinstance(each, sk.LoDTensor) for each in gc.get_objects())
+        before = sum(issubclass(type(each), sk.LoDTensor) for each in gc.get_objects())
         train(model, optimizer, np.random.default_rng(1), 30)
-        assert sum(isinstance(each, sk.LoDTensor) for each in gc.get_objects()) == before
+        assert sum(issubclass(type(each), sk.LoDTensor) for each in gc.get_objects()) == before
         assert gc.collect() == 0
     finally:
         gc.enable()
