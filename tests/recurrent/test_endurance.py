@@ -1,9 +1,9 @@
 """Training that goes on for long, or in several threads at once."""
 
-import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,18 +35,21 @@ def train(model, optimizer, rng, steps):
 
 
 @pytest.mark.parametrize("path", ["auto", "reference"])
-def test_a_step_leaves_no_object_behind_and_nothing_for_the_cycle_collector(path):
-    optimizer = optim.Adam(model := Model(path))
-    train(model, optimizer, np.random.default_rng(0), 30)
-    gc.collect()
-    gc.disable()
-    try:
-        before = sum(issubclass(type(each), sk.LoDTensor) for each in gc.get_objects())
+def test_a_step_leaves_no_object_behind_and_nothing_for_the_cycle_collector(path, run_python):
+    """In a process of its own, since pytest's threads and earlier tests leave garbage too."""
+    script = f"""
+        import gc
+        from recurrent.test_endurance import Model, np, optim, sk, train
+
+        optimizer = optim.Adam(model := Model({path!r}))
+        train(model, optimizer, np.random.default_rng(0), 30)
+        gc.collect()
+        gc.disable()
+        before = sum(isinstance(each, sk.LoDTensor) for each in gc.get_objects())
         train(model, optimizer, np.random.default_rng(1), 30)
-        assert sum(issubclass(type(each), sk.LoDTensor) for each in gc.get_objects()) == before
-        assert gc.collect() == 0
-    finally:
-        gc.enable()
+        print(sum(isinstance(each, sk.LoDTensor) for each in gc.get_objects()) - before, gc.collect())
+    """
+    assert run_python(script, PYTHONPATH=str(Path(__file__).parents[1])) == "0 0"
 
 
 def test_two_threads_trace_and_train_at_once():
