@@ -113,14 +113,14 @@ def test_running_out_of_memory_leaves_the_device_usable(cuda):
 def test_only_fast_math_hands_products_to_the_vendor(cuda, rng, monkeypatch):
     driver, calls = get_backend(cuda).device.driver, []
     gemm = driver.gemm
-    monkeypatch.setattr(driver, "gemm", lambda *args, **how: calls.append(how["tf32"]) or gemm(*args, **how))
+    monkeypatch.setattr(driver, "gemm", lambda *args, **how: calls.append(how["transpose_a"]) or gemm(*args, **how))
     layer, x = nn.Dense(7), random_tensor(rng, [4, 5], 6, requires_grad=True).to(cuda)
     layer.setup(x).bias.assign(np.arange(7))
     ops.sum(exact := layer(x)).backward()
-    assert calls == [False]  # the weight's gradient
+    assert calls == []
     with sk.fast_math():
         ops.sum(fast := layer(x)).backward()
-    assert calls == [False, True, True, True]
+    assert calls == [False, False, True]
     np.testing.assert_allclose(fast.numpy(), exact.numpy(), atol=1e-2)  # TF32 keeps 10 bits
 
 

@@ -5,13 +5,13 @@ import pytest
 
 from cuda_models import Decoder, NormLSTM, run_on
 from seqkit import nn
-from seqkit_kernels.cuda import step
 from seqkit_kernels.cuda.backend import CudaBackend
 from seqkit_kernels.cuda.driver import Limits
 from seqkit_kernels.cuda.emulator import Emulator
+from seqkit_kernels.cuda.recurrent import step
 from support import assert_same_bits, random_tensor
 
-ROOMY, CRAMPED, UNCOOPERATIVE = Limits(7, 227 << 10, True), Limits(2, 17 << 10, True), Limits(3, 48 << 10, False)
+ROOMY, CRAMPED, UNCOOPERATIVE = Limits(7, 227 << 10, True), Limits(2, 24 << 10, True), Limits(3, 48 << 10, False)
 
 
 @pytest.fixture
@@ -25,7 +25,8 @@ def layouts(monkeypatch):
 def same_everywhere(model, x):
     model(x).backward(np.random.default_rng(0).standard_normal(model(x).shape))
     expected = model(x).numpy(), x.grad.numpy()
-    schedules = [(ROOMY, "sequence"), (ROOMY, "batch"), (CRAMPED, "sequence"), (UNCOOPERATIVE, "batch")]
+    schedules = [(ROOMY, "sequence"), (ROOMY, "batch"), (CRAMPED, "sequence"), (CRAMPED, "batch")]
+    schedules.append((UNCOOPERATIVE, "batch"))
     first, *others = [run_on(CudaBackend(Emulator(limits)), path, model, x) for limits, path in schedules]
     for i in range(2):
         np.testing.assert_allclose(first[i], expected[i], rtol=1e-4, atol=1e-4)
@@ -34,43 +35,43 @@ def same_everywhere(model, x):
 
 
 def test_an_lstm_whose_width_fills_no_tile(emulator, layouts, rng):
-    """Between 1 and 11 rows run at a step, so tall tiles, short tiles and several of them all occur."""
-    same_everywhere(nn.LSTM(101), random_tensor(rng, [1] * 20 + [0, 2, 3, 3, 2, 2, 2, 4], 3, requires_grad=True))
+    """Between 1 and 37 rows run at a step, so tall tiles, short tiles and several groups all occur."""
+    same_everywhere(nn.LSTM(141), random_tensor(rng, [1] * 30 + [0, 2, 3, 3, 2, 2, 2, 4], 3, requires_grad=True))
     products = [product for layout in layouts for product in layout.products.values()]
     assert {(p.held > 0, p.staged > 0, p.held + p.staged < p.terms) for p in products} >= {
-        (True, True, False),
+        (True, False, False),
         (True, True, True),
-        (False, True, False),
-        (False, False, True),
+        (False, True, True),
     }
-    assert any(p.depth % p.chains for p in products) and any(p.width % 4 for p in products)
-    assert {each.persistent for each in layouts if each.shares > 1} == {True, False}
+    assert any(p.depth % 4 for p in products) and any(p.width % 4 for p in products)
+    assert {(each.period, each.brought > 0) for each in layouts if each.shares > 1} == {(141, True), (141, False)}
 
 
-def test_a_product_deep_enough_for_a_chain_in_every_lane(emulator, layouts, rng):
+def test_a_product_deep_enough_for_a_chain_in_every_warp(emulator, layouts, rng):
     class Wide(nn.Layer):
-        state_size = 6
+        state_size = 14
 
         def __init__(self):
-            self.up, self.down = nn.Dense(1100, "tanh"), nn.Dense(6, "tanh")
+            self.up, self.down = nn.Dense(2100, "tanh"), nn.Dense(14, "tanh")
 
         def forward(self, x, h):
             return self.down(self.up(h), x)
 
-    same_everywhere(nn.Recurrent(Wide), random_tensor(rng, [2] * 29 + [3], 3, requires_grad=True))
-    assert {p.chains for layout in layouts for p in layout.products.values()} == {1, 32}
+    same_everywhere(nn.Recurrent(Wide), random_tensor(rng, [2] * 5 + [3], 3, requires_grad=True))
+    assert {p.slabs for layout in layouts for p in layout.products.values()} == {1, 8}
     assert any(layout.path == "sequence" and layout.arrays for layout in layouts), "no scratch was left off chip"
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: nn.Recurrent(lambda: NormLSTM(19)), lambda: Decoder(20), lambda: Decoder(20, generating=True)]
+    "make", [lambda: nn.Recurrent(lambda: NormLSTM(115)), lambda: Decoder(120), lambda: Decoder(120, generating=True)]
 )
-def test_row_sums_attention_and_stopping(emulator, make, rng):
-    same_everywhere(make(), random_tensor(rng, [3, 0, 11, 1, 2, 2, 5, 1, 1, 1], 5, requires_grad=True))
+def test_row_sums_attention_and_stopping(emulator, layouts, make, rng):
+    same_everywhere(make(), random_tensor(rng, [3, 0, 6, 1, 2, 2, 1], 5, requires_grad=True))
+    assert any(layout.shares > 1 and not layout.period for layout in layouts), "no team was dealt whole sequences"
 
 
-@pytest.mark.parametrize(("size", "path"), [(64, "sequence"), (128, "sequence"), (256, "batch")])
-def test_auto_runs_sequence_wise_while_the_weights_fit_an_h100_block(emulator, layouts, size, path, rng):
+@pytest.mark.parametrize(("size", "path", "shares"), [(64, "sequence", 1), (128, "sequence", 1), (256, "batch", 8)])
+def test_auto_runs_sequence_wise_while_the_weights_fit_an_h100_block(emulator, layouts, size, path, shares, rng):
     backend = CudaBackend(Emulator(Limits(132, 227 << 10, True)))
     run_on(backend, "auto", nn.LSTM(size), random_tensor(rng, [1], 3, requires_grad=True))
-    assert [(layout.path, layout.resident) for layout in layouts] == [(path, True)] * 2
+    assert [(layout.path, layout.shares, layout.resident) for layout in layouts] == [(path, shares, True)] * 2

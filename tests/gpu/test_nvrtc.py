@@ -1,6 +1,5 @@
 """NVIDIA's compiler takes every kernel, for the A100 and the H100. This needs the `nvrtc` extra, but no GPU."""
 
-import io
 import re
 from pathlib import Path
 
@@ -14,9 +13,9 @@ from op_table import CASES, several
 from seqkit import nn, ops, optim
 from seqkit._core.mode import using
 from seqkit_kernels.cuda.backend import CudaBackend
-from seqkit_kernels.cuda.cupy_driver import OPTIONS
 from seqkit_kernels.cuda.driver import Limits
 from seqkit_kernels.cuda.emulator import Emulator
+from seqkit_kernels.cuda.nvrtc import compile_cubin
 from support import random_tensor
 
 cupy = pytest.importorskip("cupy", reason="NVRTC comes with the extra 'nvrtc'")
@@ -39,20 +38,16 @@ class Collector(Emulator):
 
 
 def spills(sources, card):
-    """The bytes that each kernel spills, with the options that CuPy's RawKernel would use.
+    """The bytes that each kernel spills.
 
-    Each source goes in a namespace of one file, since starting the compiler and reading headers takes most of the time.
+    Each source goes in a namespace of one file, since starting the compiler takes most of the time.
     """
-    include = "#include <cooperative_groups.h>"
     parts = [
-        f"namespace source{i} {{\n" + re.sub(r"(?m)^KERNEL (\w+)", rf"KERNEL \1_{i}", text.replace(include, "")) + "\n}"
+        f"namespace source{i} {{\n" + re.sub(r"(?m)^KERNEL (\w+)", rf"KERNEL \1_{i}", text) + "\n}"
         for i, text in enumerate(dict.fromkeys(source.text for source in sources))
     ]
-    text = "\n".join([include] * any(source.cooperative for source in sources) + parts)
-    options = cupy._core.core.assemble_cupy_compiler_options((*OPTIONS, "--ptxas-options=-v"))
-    options += ("-ftz=true", "--device-as-default-execution-space", f"-arch={card}")
-    cupy.cuda.compiler._NVRTCProgram(text, "kernels.cu", method="cubin").compile(options, log := io.StringIO())
-    found = re.findall(r"Function properties for (\w+_\d+)\s.*?(\d+) bytes spill stores", log.getvalue(), re.DOTALL)
+    _, log = compile_cubin("\n".join(parts), card, "--ptxas-options=-v")
+    found = re.findall(r"Function properties for (\w+_\d+)\s.*?(\d+) bytes spill stores", log, re.DOTALL)
     assert len(found) == len(parts)
     return {name: int(size) for name, size in found}
 
@@ -69,11 +64,13 @@ def test_every_kernel_outside_loops_compiles(card, rng):
             images = random_tensor(rng, lengths, 2, 4, 4, dtype=dtype, requires_grad=True)
             ops.sum(nn.Pool2D("max", 2)(nn.Conv2D(2, 3)(images))).backward()
         ops.sum(sk.LoDTensor(np.ones((2048, 2), "f")) @ np.ones((2, 2048), "f"))  # large tiles, and a sum in stages
+        wide = sk.LoDTensor(np.ones((2, 2048), "f"))
+        backend.outer(wide._data, wide._data)
         for rule in (optim.SGD._rule, optim.Adam._rule):
             backend.map(rule, [backend.from_host(np.ones(2, "f"))] * len(rule.uses), (2,))
     files = {name for source in driver.sources for name in re.findall(r'#line 1 "(.*)"', source.text)}
     written = {path.name for path in Path(seqkit_kernels.cuda.__file__).with_name("src").iterdir()}
-    assert written - files <= {"batch_loop.cu"}  # which the next test compiles
+    assert written - files == set()
     assert not any(spills(driver.sources, card).values())
 
 
@@ -94,11 +91,8 @@ def test_recurrent_kernels_compile_without_spills(card, dtype, models, rng):
             run_on(
                 backend, path, model.to(dtype=dtype), random_tensor(rng, [2, 1], 64, dtype=dtype, requires_grad=True)
             )
-    loops = [source for source in driver.sources if source.signature()[0].endswith("_loop")]
-    assert {(each.signature()[0], each.cooperative) for each in loops} >= {
-        ("sequence_loop", False),
-        ("batch_loop", True),
-    }
+    loops = [source for source in driver.sources if source.signature()[0] == "loop"]
+    assert {each.team > 1 for each in loops} == {True, False}
     assert {name: size for name, size in spills(loops, card).items() if size} == {}
 
 
@@ -106,9 +100,7 @@ def test_cupy_has_what_the_adapter_calls():
     """cupy.cublas cannot be imported without cuBLAS itself, so its source is read."""
     source = Path(cupy.__file__).with_name("cublas.py").read_text()
     assert "def gemm(transa, transb, a, b, out=None, alpha=1.0, beta=0.0):" in source
-    kernel = cupy.RawKernel("", "name", OPTIONS, enable_cooperative_groups=True)
-    assert (kernel.options, kernel.enable_cooperative_groups) == (OPTIONS, True)
-    assert hasattr(cupy.RawKernel, "max_dynamic_shared_size_bytes") and cupy.cuda.nvrtc.getVersion() >= (12, 0)
+    assert hasattr(cupy.cuda.Module, "load") and hasattr(cupy.cuda.MemoryPointer, "memset_async")
     for name in ("MultiProcessorCount", "MaxSharedMemoryPerBlockOptin", "CooperativeLaunch"):
         assert hasattr(cupy.cuda.runtime, f"cudaDevAttr{name}")
     cuda = cupy.cuda

@@ -8,7 +8,6 @@ from ..lattice import GUARDS, ctc_lattice
 from ..segments import Segments
 from .device import Device
 from .driver import DeviceArray
-from .pointwise import zeros
 from .reduce import reduce
 from .source import Source, assemble
 
@@ -27,10 +26,10 @@ def crf(
 
     def pull_back(dy: DeviceArray) -> list[DeviceArray]:
         blocks = min(steps.count, _MOST_PARTIALS)
-        d_emissions, partials = device.empty(shape, dtype), zeros(device, (1, blocks, transitions.size), dtype)
+        d_emissions, partials = device.empty(shape, dtype), device.zeros((1, blocks, transitions.size), FLOAT64)
         kernel = device.kernel(source, dtype, "crf.cuh", "crf_gradients.cu")
         kernel(blocks, *arguments, dy, steps.count, device.empty(shape, FLOAT64), d_emissions, partials)
-        return [d_emissions, reduce(device, "sum", partials).reshape(transitions.shape)]
+        return [d_emissions, reduce(device, "sum", partials, dtype).reshape(transitions.shape)]
 
     losses = device.empty((steps.count, 1), dtype)
     device.kernel(source, dtype, "crf.cuh", "crf_loss.cu")(steps.count, *arguments, losses)
@@ -56,7 +55,7 @@ def ctc(
     arguments = *tables, log_probs.shape[1], blank, device.empty((cells.total,), FLOAT64)
 
     def pull_back(dy: DeviceArray) -> list[DeviceArray]:
-        out, rest = zeros(device, log_probs.shape, dtype), device.empty((cells.total,), FLOAT64)
+        out, rest = device.zeros(log_probs.shape, dtype), device.empty((cells.total,), FLOAT64)
         device.kernel(source, dtype, "ctc.cuh", "ctc_gradient.cu")(frames.count, *arguments, dy, rest, out)
         return [out]
 

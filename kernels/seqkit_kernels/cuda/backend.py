@@ -5,9 +5,10 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ..backend import Shape, first_outside
-from . import alignment, convolution, indexing, loop, matmul, pointwise, reduce
+from . import alignment, convolution, indexing, matmul, pointwise, reduce
 from .device import Device
 from .driver import DeviceArray, Driver
+from .recurrent.loop import CudaLoop
 
 
 class CudaBackend:
@@ -16,7 +17,7 @@ class CudaBackend:
         self.to_native, self.from_native = driver.export, driver.adopt
         self.from_dlpack = driver.from_dlpack
         self.from_host, self.to_host, self.empty = self.device.upload, self.device.download, self.device.empty
-        self.zeros = partial(pointwise.zeros, self.device)
+        self.zeros = self.device.zeros
         self.map = partial(pointwise.apply_formula, self.device)
         self.reduce, self.pool = partial(reduce.reduce, self.device), partial(reduce.pool, self.device)
         self.gather, self.top_k = partial(indexing.gather, self.device), partial(indexing.top_k, self.device)
@@ -30,7 +31,7 @@ class CudaBackend:
         self.crf, self.viterbi = partial(alignment.crf, self.device), partial(alignment.viterbi, self.device)
         self.ctc = partial(alignment.ctc, self.device)
         self.edit_distance = partial(alignment.edit_distance, self.device)
-        self.compile_loop = lru_cache(maxsize=256)(partial(loop.CudaLoop, self.device))
+        self.compile_loop = lru_cache(maxsize=256)(partial(CudaLoop, self.device))
 
     def to_dlpack(self, x: DeviceArray) -> Any:
         """The consumer may write to it, so ids must be checked anew, and a 0-d array, which is shared, is copied."""

@@ -8,7 +8,7 @@ from ..windows import Windows
 from .device import Device
 from .driver import DeviceArray
 from .matmul import outer
-from .pointwise import transpose, zeros
+from .pointwise import transpose
 from .source import Source, assemble
 
 _GROUP = 8  # filters that share each pixel that a thread loads
@@ -38,7 +38,7 @@ def convolve(
 ) -> DeviceArray:
     (images, channels, size), filters = x.shape, weight.shape[0]
     out, jobs = device.empty((images, filters, windows.count), x.dtype), images * -(-filters // _GROUP) * windows.count
-    arrays = x, weight, bias or zeros(device, (filters,), x.dtype), device.table(windows, _SOURCES), out
+    arrays = x, weight, bias or device.zeros((filters,), x.dtype), device.table(windows, _SOURCES), out
     sizes = jobs, channels, size, filters, windows.taps, windows.count
     device.kernel(source, "convolve.cu", x.dtype).over(jobs, *arrays, *sizes)
     return out

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from ..cache import cached
+from . import nvrtc
 from .driver import DeviceArray, Launch, Limits, Memory
 from .source import Source
 
-OPTIONS = ("--std=c++17", "--fmad=false")  # only an explicit fma fuses, so inlined copies of a cell round alike
 _DEFAULT_MATH, _TF32_MATH = 0, 3  # cublasMath_t
 _ALIGNMENT = 32  # products read four elements at once
+_STAGED_BYTES = 1 << 16  # CUDA takes its own copy of this much pageable memory, and does not wait for the GPU
 
 
 class CupyDriver:
@@ -30,6 +32,7 @@ class CupyDriver:
                 "same kernels slowly, for tests."
             ) from error
         self._cupy, self._id = cupy, cupy.cuda.runtime.getDevice()
+        self._architecture = f"sm_{cupy.cuda.Device().compute_capability}"
         names = ("MultiProcessorCount", "MaxSharedMemoryPerBlockOptin", "CooperativeLaunch")
         self.limits = Limits(*(attributes[name] for name in names))
 
@@ -39,32 +42,43 @@ class CupyDriver:
 
     def allocate(self, size: int, dtype: np.dtype) -> Memory:
         self._check_gpu("the current device", self._cupy.cuda.runtime.getDevice())
-        return self._cupy.empty(size, dtype)
+        return self._cupy.ndarray(size, dtype)
+
+    def clear(self, memory: Memory) -> None:
+        memory.data.memset_async(0, memory.nbytes)
 
     def upload(self, flat: np.ndarray) -> Memory:
-        """Without waiting. CuPy copies to pinned memory first, unless the user's is pinned, and so could change."""
+        """Without waiting. A copy from the user's own pinned memory would happen later, when that could have changed."""
+        if flat.nbytes <= _STAGED_BYTES:
+            memory, pageable = self.allocate(flat.size, flat.dtype), flat.copy()
+            memory.data.copy_from_host_async(pageable.ctypes.data, pageable.nbytes)
+            return memory
         self._check_gpu("the current device", self._cupy.cuda.runtime.getDevice())
-        pinned = flat.size and self._cupy.cuda.pinned_memory.is_memory_pinned(flat.ctypes.data)
+        pinned = self._cupy.cuda.pinned_memory.is_memory_pinned(flat.ctypes.data)
         return self._cupy.array(flat.copy() if pinned else flat)
 
     def download(self, memory: Memory) -> np.ndarray:
         return memory.get()
 
     def compile(self, source: Source) -> Launch:
-        name, _ = source.signature()
-        kernel = self._cupy.RawKernel(source.text, name, OPTIONS, enable_cooperative_groups=source.cooperative)
-        kernel.max_dynamic_shared_size_bytes = source.shared_bytes
+        cuda, job = self._cupy.cuda, (source.text, self._architecture)
+        module = cuda.Module()
+        module.load(cached(nvrtc.cache_key(*job), lambda: nvrtc.compile_cubin(*job)[0]))
+        kernel = module.get_function(source.signature()[0])
+        cuda.driver.funcSetAttribute(
+            kernel.ptr, cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.shared_bytes
+        )
+        block, together = (source.threads,), source.team > 1
 
         def launch(blocks: int, arguments: Sequence[Any]) -> None:  # CuPy passes a Python int as an int64
-            kernel((blocks,), (source.threads,), tuple(arguments), shared_mem=source.shared_bytes)
+            kernel((blocks,), block, tuple(arguments), source.shared_bytes, None, together)
 
         return launch
 
-    def gemm(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, transpose_a: bool, add: bool, tf32: bool) -> None:
-        """Unlike `cupy.matmul`, `cupy.cublas.gemm` does not let CUPY_TF32 change the precision."""
+    def gemm(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, transpose_a: bool, add: bool) -> None:
         cuda = self._cupy.cuda
         handle = cuda.device.get_cublas_handle()
-        cuda.cublas.setMathMode(handle, _TF32_MATH if tf32 else _DEFAULT_MATH)
+        cuda.cublas.setMathMode(handle, _TF32_MATH)
         try:
             self._cupy.cublas.gemm("T" if transpose_a else "N", "N", *map(self.export, (a, b, out)), 1.0, float(add))
         finally:

@@ -1,7 +1,6 @@
 """A driver with what every kernel needs on top: arrays, a cache of compiled kernels, and the typed launcher."""
 
 import math
-import operator
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..backend import Shape
+from ..formula import INT64
 from ..segments import Segments
 from .driver import DeviceArray, Driver
 from .source import WARP, Source
@@ -32,27 +32,34 @@ class Kernel:
                 f"this block needs {len(self._parameters)} arrays, counting those that it saves for its backward pass, "
                 f"but a CUDA kernel takes at most {_MOST_PARAMETERS}. Divide it into several, or run it on the CPU."
             )
+        self._pointers = [(i, each.dtype) for i, each in enumerate(self._parameters) if each.pointer]
+        self._integers = [i for i, each in enumerate(self._parameters) if not each.pointer]
+        # One block fits on each multiprocessor, whatever it uses.
+        self._most_blocks = driver.limits.multiprocessors if source.team > 1 else 2**31 - 1
         self._launch = driver.compile(source)
 
     def __call__(self, blocks: int, *arguments: Any) -> None:
         if len(arguments) != len(self._parameters):
             raise TypeError(f"{self._name} takes {len(self._parameters)} arguments, not {len(arguments)}.")
-        # One block of a cooperative kernel fits on each multiprocessor, whatever it uses.
-        if not 0 <= blocks <= (self._driver.limits.multiprocessors if self._source.cooperative else 2**31 - 1):
+        if not 0 <= blocks <= self._most_blocks or blocks % self._source.team:
             raise ValueError(f"{self._name} cannot be launched with {blocks} blocks.")
-        raw = []
-        for (name, dtype, pointer, _), value in zip(self._parameters, arguments, strict=True):
-            if pointer and type(value) is DeviceArray and value.driver is self._driver and value.dtype == dtype:
-                raw.append(value.memory)
-            elif not pointer and dtype == np.int64 and isinstance(value, int | np.integer):
-                raw.append(operator.index(value))
-            else:
-                expected = f"a {dtype} array on {self._driver.name}" if pointer else "an integer"
-                raise TypeError(
-                    f"{self._name}: {name} must be {expected}, not {getattr(value, 'dtype', '')} {value!r}."
-                )
+        raw, driver = list(arguments), self._driver
+        for i, dtype in self._pointers:
+            value = raw[i]
+            if type(value) is not DeviceArray or value.driver is not driver or value.dtype != dtype:
+                raise self._wrong(i, f"a {dtype} array on {driver.name}", value)
+            raw[i] = value.memory
+        for i in self._integers:
+            if type(raw[i]) is not int:
+                if not isinstance(raw[i], int | np.integer):
+                    raise self._wrong(i, "an integer", raw[i])
+                raw[i] = int(raw[i])
         if blocks:
             self._launch(blocks, raw)
+
+    def _wrong(self, position: int, expected: str, value: object) -> TypeError:
+        name = self._parameters[position].name
+        return TypeError(f"{self._name}: {name} must be {expected}, not {getattr(value, 'dtype', '')} {value!r}.")
 
     def over(self, threads: int, *arguments: Any) -> None:
         """Launch a kernel that strides over the grid, with work for this many threads."""
@@ -64,20 +71,29 @@ class Device:
     def __init__(self, driver: Driver) -> None:
         self.driver, self.limits = driver, driver.limits
         self._kernels = lru_cache(maxsize=1024)(lambda make, *settings: Kernel(driver, make(*settings)))
-        self._scalars = lru_cache(maxsize=256)(lambda raw, dtype: self._upload(np.frombuffer(raw, dtype).reshape(())))
+        self._scalars = lru_cache(maxsize=256)(self._scalar)
         self._derived: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+        self.nothing = self.empty((0,), INT64)  # for a parameter that a kernel will not read
 
     def kernel(self, make: Callable[..., Source], *settings: Hashable) -> Kernel:
         """The kernel of `make(*settings)`, compiled on first use."""
         return self._kernels(make, *settings)
 
     def empty(self, shape: Shape, dtype: np.dtype, bounds: tuple[int, int] | None = None) -> DeviceArray:
-        memory = self._allocating(self.driver.allocate, shape, dtype, math.prod(shape), dtype)
-        return DeviceArray(self.driver, memory, shape, bounds)
+        try:
+            return DeviceArray(self.driver, self.driver.allocate(math.prod(shape), dtype), shape, bounds)
+        except MemoryError as error:
+            raise self._out_of_memory(shape, dtype) from error
+
+    def zeros(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        """To be written to, so it has no `bounds`."""
+        out = self.empty(shape, dtype)
+        self.driver.clear(out.memory)
+        return out
 
     def upload(self, array: np.ndarray) -> DeviceArray:
         """No kernel writes to a 0-d array that came from the host, so equal ones share their memory."""
-        return self._upload(array) if array.ndim else self._scalars(array.tobytes(), array.dtype)
+        return self._upload(array, _bounds(array)) if array.ndim else self._scalars(array.tobytes(), array.dtype)
 
     def download(self, array: DeviceArray) -> np.ndarray:
         return self.driver.download(array.memory).reshape(array.shape)
@@ -86,25 +102,31 @@ class Device:
         """`derive(structure)` on the device, uploaded once for as long as `structure` lives."""
         tables = self._derived.setdefault(structure, {})
         if derive not in tables:
-            tables[derive] = self.upload(derive(structure))
+            tables[derive] = self._upload(derive(structure), None)
         return tables[derive]
 
     def offsets(self, segments: Segments) -> DeviceArray:
         return self.table(segments, _offsets)
 
-    def _upload(self, array: np.ndarray) -> DeviceArray:
-        bounds = (int(array.min()), int(array.max())) if array.size and array.dtype.kind in "iu" else None
-        memory = self._allocating(self.driver.upload, array.shape, array.dtype, array.ravel())
-        return DeviceArray(self.driver, memory, array.shape, bounds)
-
-    def _allocating(self, call: Callable[..., T], shape: Shape, dtype: np.dtype, *arguments: Any) -> T:
+    def _upload(self, array: np.ndarray, bounds: tuple[int, int] | None) -> DeviceArray:
         try:
-            return call(*arguments)
+            return DeviceArray(self.driver, self.driver.upload(array.ravel()), array.shape, bounds)
         except MemoryError as error:
-            raise MemoryError(
-                f"{self.driver.name} is out of memory: {math.prod(shape) * dtype.itemsize / 2**20:,.0f} MiB are needed "
-                f"for a {dtype} array of shape {shape}. Use smaller batches, or sk.no_grad() where nothing is trained."
-            ) from error
+            raise self._out_of_memory(array.shape, array.dtype) from error
+
+    def _scalar(self, raw: bytes, dtype: np.dtype) -> DeviceArray:
+        array = np.frombuffer(raw, dtype).reshape(())
+        return self._upload(array, _bounds(array))
+
+    def _out_of_memory(self, shape: Shape, dtype: np.dtype) -> MemoryError:
+        return MemoryError(
+            f"{self.driver.name} is out of memory: {math.prod(shape) * dtype.itemsize / 2**20:,.0f} MiB are needed "
+            f"for a {dtype} array of shape {shape}. Use smaller batches, or sk.no_grad() where nothing is trained."
+        )
+
+
+def _bounds(array: np.ndarray) -> tuple[int, int] | None:
+    return (int(array.min()), int(array.max())) if array.size and array.dtype.kind in "iu" else None
 
 
 def _offsets(segments: Segments) -> np.ndarray:

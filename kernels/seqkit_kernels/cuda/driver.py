@@ -20,7 +20,7 @@ Launch = Callable[[int, Sequence[Any]], None]
 class Limits(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
-    cooperative: bool  # whether a kernel may wait for its whole grid
+    cooperative: bool  # whether a kernel's blocks may wait for each other
 
 
 class Driver(Protocol):
@@ -32,6 +32,9 @@ class Driver(Protocol):
     def allocate(self, size: int, dtype: np.dtype) -> Memory:
         """`size` uninitialised elements, or a MemoryError."""
 
+    def clear(self, memory: Memory) -> None:
+        """Set every byte to zero."""
+
     def upload(self, flat: np.ndarray) -> Memory:
         """A copy of a host vector."""
 
@@ -41,8 +44,8 @@ class Driver(Protocol):
     def compile(self, source: Source) -> Launch:
         """The one kernel in `source`."""
 
-    def gemm(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, transpose_a: bool, add: bool, tf32: bool) -> None:
-        """`out = a @ b`, or `a.T @ b`, plus `out` if `add`: the vendor's product, in an order of its own."""
+    def gemm(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, transpose_a: bool, add: bool) -> None:
+        """`out = a @ b`, or `a.T @ b`, plus `out` if `add`: the vendor's product, in any order, with TF32."""
 
     def export(self, array: DeviceArray) -> Any:
         """The array as users' code on this device expects it."""

@@ -2,17 +2,21 @@
 
 import numpy as np
 
-from ..formula import INT64
+from ..formula import INT64, total_dtype
 from .device import Device
 from .driver import DeviceArray
-from .pointwise import zeros
 from .source import WARP, Source, assemble
 
 _FIRST_RUN = 64  # of the sort: ranking this many by counting saves six launches
+_CHUNK = 128  # rows of one id that a thread adds up before another adds up the chunks
 
 
 def source(file: str, dtype: np.dtype) -> Source:
     return assemble(["scalar.cuh", file], {"T": dtype})
+
+
+def scatter_source(file: str, dtype: np.dtype) -> Source:
+    return assemble(["scalar.cuh", file], {"T": dtype, "Total": total_dtype("sum", dtype), "CHUNK": _CHUNK})
 
 
 def gather(device: Device, table: DeviceArray, ids: DeviceArray) -> DeviceArray:
@@ -24,14 +28,17 @@ def gather(device: Device, table: DeviceArray, ids: DeviceArray) -> DeviceArray:
 
 def scatter_add(device: Device, rows: DeviceArray, ids: DeviceArray, count: int) -> DeviceArray:
     """Float atomics would add in a different order each time, so the rows are first sorted by id."""
-    out = zeros(device, (count, rows.shape[1]), rows.dtype)
+    out = device.zeros((count, rows.shape[1]), rows.dtype)
     if rows.size:
         sort, order, run = device.kernel(source, "sort.cu", INT64), ids, 0
         while run < ids.size:
             merged, joined = device.empty(ids.shape, INT64), 2 * run or _FIRST_RUN
             sort.over(ids.size, ids, order, merged, ids.size, run, joined)
             order, run = merged, joined
-        device.kernel(source, "scatter_add.cu", rows.dtype).over(rows.size, rows, ids, order, out, *rows.shape)
+        chunks = device.empty((ids.size // _CHUNK, rows.shape[1]), total_dtype("sum", rows.dtype))
+        arguments = rows, ids, order, chunks, *rows.shape
+        device.kernel(scatter_source, "scatter_chunks.cu", rows.dtype).over(chunks.size, *arguments)
+        device.kernel(scatter_source, "scatter_add.cu", rows.dtype).over(rows.size, *arguments, out)
     return out
 
 

@@ -2,17 +2,27 @@
 
 import numpy as np
 
+from ..formula import FLOAT32
 from .device import Device
 from .driver import DeviceArray
-from .pointwise import View, copy, whole, zeros
+from .pointwise import View, copy, whole
+from .reduce import reduce
 from .source import Source, assemble
 
-_TILE, _DEPTH = 64, 16  # as in src/matmul.cu
+_TILE, _DEPTH, _CHAIN = 64, 16, 256  # as in src/matmul.cu
+_ENOUGH_BLOCKS = 128  # to keep a large GPU busy. A constant, so that a gradient's bits do not depend on the GPU's size.
 
 
-def source(dtype: np.dtype, scale: int) -> Source:
-    shared_bytes = _DEPTH * (2 * scale * _TILE + 4) * dtype.itemsize
-    return assemble(["matmul.cu"], {"T": dtype, "SCALE": scale}, shared_bytes=shared_bytes)
+def source(dtype: np.dtype, scale: int, aligned: bool, outer: bool) -> Source:
+    settings = {"T": dtype, "SCALE": scale, "ALIGNED": aligned, "OUTER": outer}
+    shared_bytes = 4 * _DEPTH * (scale * _TILE + 4) * dtype.itemsize
+    return assemble(["scalar.cuh", "matmul.cu"], settings, shared_bytes=shared_bytes)  # type: ignore[arg-type]
+
+
+def _tiles(rows: int, width: int, dtype: np.dtype, pieces: int = 1) -> tuple[int, int]:
+    """Their scale and number. Large tiles load half as much for each multiply-add, once there are enough of them."""
+    scale = 2 if dtype == FLOAT32 and (rows // (2 * _TILE)) * (width // (2 * _TILE)) * pieces >= _ENOUGH_BLOCKS else 1
+    return scale, -(-rows // (scale * _TILE)) * -(-width // (scale * _TILE))
 
 
 def pack(device: Device, matrix: DeviceArray, transposed: bool) -> DeviceArray:
@@ -26,25 +36,30 @@ def matmul(
     if fast and x.size and weight.size:
         start = None if addend is None else whole(addend.reshape(-1, width), 2)
         out = device.empty((rows, width), x.dtype) if start is None else copy(device, start, (rows, width))
-        device.driver.gemm(x, weight, out, transpose_a=False, add=start is not None, tf32=True)
+        device.driver.gemm(x, weight, out, transpose_a=False, add=start is not None)
         return out
     out = device.empty((rows, width), x.dtype)
     if out.size:
-        # Large tiles load half as much for each multiply-add, once there are enough of them to fill the GPU.
-        large = (
-            x.dtype == np.float32 and (rows // (2 * _TILE)) * (width // (2 * _TILE)) >= device.limits.multiprocessors
-        )
-        tile = _TILE * (1 + large)
+        scale, tiles = _tiles(rows, width, x.dtype)
         starts = (x, 0, 0) if addend is None else (addend, 1, width if addend.size == out.size else 0)
-        blocks = -(-rows // tile) * -(-width // tile)
-        device.kernel(source, x.dtype, 1 + large)(blocks, x, weight, *starts, out, rows, depth, width)
+        kernel = device.kernel(source, x.dtype, scale, depth % 4 == width % 4 == 0, False)
+        kernel(tiles, x, weight, *starts, out, rows, depth, width, depth)
     return out
 
 
 def outer(device: Device, x: DeviceArray, y: DeviceArray, fast: bool = False) -> DeviceArray:
-    shape = (x.shape[1], y.shape[1])
+    (depth, rows), width = x.shape, y.shape[1]
     if x.size == 0 or y.size == 0:
-        return zeros(device, shape, x.dtype)
-    out = device.empty(shape, x.dtype)
-    device.driver.gemm(x, y, out, transpose_a=True, add=False, tf32=fast)
-    return out
+        return device.zeros((rows, width), x.dtype)
+    if fast:
+        out = device.empty((rows, width), x.dtype)
+        device.driver.gemm(x, y, out, transpose_a=True, add=False)
+        return out
+    chains = -(-depth // _CHAIN)
+    scale, tiles = _tiles(rows, width, x.dtype, chains)
+    piece = -(-chains // max(2 // scale * _ENOUGH_BLOCKS // tiles, 1)) * _CHAIN
+    pieces = -(-depth // piece)
+    out = device.empty((1, pieces, rows * width), x.dtype)
+    kernel = device.kernel(source, x.dtype, scale, rows % 4 == width % 4 == 0, True)
+    kernel(tiles * pieces, x, y, x, 0, 0, out, rows, depth, width, piece)
+    return (out if pieces == 1 else reduce(device, "sum", out)).reshape(rows, width)

@@ -80,13 +80,6 @@ def transpose(device: Device, x: DeviceArray, axes: Shape) -> DeviceArray:
     return copy(device, View(x, tuple(strides[axis] for axis in axes)), tuple(x.shape[axis] for axis in axes))
 
 
-def zeros(device: Device, shape: Shape, dtype: np.dtype) -> DeviceArray:
-    """To be written to, so it has no `bounds`."""
-    out = copy(device, whole(device.upload(np.zeros((), dtype)), len(shape)), shape)
-    out.bounds = None
-    return out
-
-
 def concat(device: Device, xs: Sequence[DeviceArray]) -> DeviceArray:
     outer, _, inner = xs[0].shape
     known = [bound for x in xs if x.size for bound in x.bounds or [None]]

@@ -6,7 +6,6 @@ from ..formula import FLOAT64, total_dtype
 from ..segments import Segments
 from .device import Device
 from .driver import DeviceArray
-from .pointwise import zeros
 from .source import WARP, Source, assemble
 
 KINDS = ("sum", "max", "min", "first", "last", "norm")  # in the order of `Kind` in src/scalar.cuh
@@ -28,11 +27,11 @@ def softmax_source(dtype: np.dtype, log: bool, lanes: int) -> Source:
     return assemble(["scalar.cuh", "softmax.cu"], {"T": dtype, "LOG": log, "LANES": lanes})
 
 
-def reduce(device: Device, kind: str, x: DeviceArray) -> DeviceArray:
+def reduce(device: Device, kind: str, x: DeviceArray, result: np.dtype | None = None) -> DeviceArray:
     """Long axes shrink in stages. The chunks, and so the order of a sum, depend on the axis's length alone."""
-    (outer, n, inner), dtype = x.shape, FLOAT64 if kind == "norm" else x.dtype
+    (outer, n, inner), dtype = x.shape, FLOAT64 if kind == "norm" else x.dtype if result is None else result
     if x.size == 0:
-        return zeros(device, (outer, inner), dtype)
+        return device.zeros((outer, inner), dtype)
     lanes = WARP if inner == 1 else 1
     while True:
         chunks = -(-n // (lanes * _TERMS_PER_THREAD))
@@ -55,7 +54,7 @@ def softmax(device: Device, x: DeviceArray, segments: Segments | int, log: bool)
     out, (rows, width) = device.empty(x.shape, x.dtype), x.shape
     if out.size:
         if isinstance(segments, int):
-            offsets, count, length = device.upload(np.zeros((), np.int64)), rows // segments, segments
+            offsets, count, length = device.nothing, rows // segments, segments
         else:
             offsets, count, length = device.offsets(segments), segments.count, 0
         lanes = WARP if width == 1 else 1

@@ -28,7 +28,7 @@ class Source(NamedTuple):
     text: str
     threads: int
     shared_bytes: int
-    cooperative: bool
+    team: int  # how many neighbouring blocks wait for each other; if several, the whole grid must run at once
 
     def signature(self) -> tuple[str, list[Parameter]]:
         """The name and parameters of the function marked KERNEL."""
@@ -53,14 +53,13 @@ def assemble(
     *,
     threads: int = 256,
     shared_bytes: int = 0,
-    cooperative: bool = False,
+    team: int = 1,
     **generated: str,
 ) -> Source:
     """`files` in turn, after a type alias or a constant for each setting, with `generated` code for each `$name`."""
-    head = ["#include <cooperative_groups.h>"] * cooperative + [f"constexpr int THREADS = {threads};"]
-    head.append(_read("common.cuh"))
+    head = [f"constexpr int THREADS = {threads};", _read("common.cuh")]
     for name, value in settings.items():
         is_type = isinstance(value, np.dtype)
         head.append(f"using {name} = {C_TYPES[value]};" if is_type else f"constexpr int {name} = {int(value)};")  # type: ignore[index, arg-type]
     body = [Template(_read(file)).substitute(generated) for file in files]
-    return Source("\n".join(head + body), threads, shared_bytes, cooperative)
+    return Source("\n".join(head + body), threads, shared_bytes, team)

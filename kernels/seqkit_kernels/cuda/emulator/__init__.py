@@ -1,6 +1,6 @@
 """The `Driver` that runs the CUDA kernels on the host, checking for races, bad addresses and divergent barriers.
 
-It does not model a GPU's speed, its rounding of exp, log and tanh, its flushing of tiny floats, or cuBLAS.
+It does not model a GPU's speed, its rounding of exp, log and tanh, or cuBLAS.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from ..driver import DeviceArray, Launch, Limits, Memory
 from ..source import Source
 from .compiler import compiler, source_lines
 
-# So small a GPU that tests of modest size meet every layout: an LSTM of 64 stays in one block, one of 128 in the grid.
+# So small a GPU that tests of modest size meet every layout: an LSTM of 64 stays in one block, one of 128 in a team.
 SMALL = Limits(multiprocessors=6, shared_bytes=1 << 16, cooperative=True)
 _GAP = 256  # bytes before and after each array, so that an overrun cannot land in another
 
@@ -37,6 +37,9 @@ class Emulator:
     def allocate(self, size: int, dtype: np.dtype) -> Memory:
         block = np.full(size * dtype.itemsize + 2 * _GAP, 0xFF, np.uint8)  # NaN or -1 until it is written
         return block[_GAP:-_GAP].view(dtype)
+
+    def clear(self, memory: Memory) -> None:
+        memory[:] = 0
 
     def upload(self, flat: np.ndarray) -> Memory:
         memory = self.allocate(flat.size, flat.dtype)
@@ -68,7 +71,7 @@ class Emulator:
 
         return launch
 
-    def gemm(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, transpose_a: bool, add: bool, tf32: bool) -> None:
+    def gemm(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, transpose_a: bool, add: bool) -> None:
         left, right, result = (x.memory.reshape(x.shape) for x in (a, b, out))
         with np.errstate(all="ignore"):
             result[...] = (left.T if transpose_a else left) @ right + (result if add else 0)

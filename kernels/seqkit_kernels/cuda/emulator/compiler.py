@@ -68,7 +68,6 @@ def _run(command: list[str], folder: str | None = None) -> str:
 def _build(*commands: list[str], text: str = "") -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cpp").write_text(text)
-        Path(folder, "cooperative_groups.h").touch()
         for command in commands:
             _run(command, folder)
         return Path(folder, "out").read_bytes()

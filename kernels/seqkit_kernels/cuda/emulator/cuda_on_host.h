@@ -6,11 +6,12 @@ namespace emulator {
 struct Index {
   unsigned x;
 };
-enum Wait { RUNNABLE, SHUFFLE, BLOCK_BARRIER, GRID_BARRIER, FINISHED };
+enum Wait { RUNNABLE, SHUFFLE, BLOCK_BARRIER, TEAM_BARRIER, FINISHED };
 
 // These stay the same throughout a CUDA thread's life.
 __attribute__((const)) Index thread_index(), block_index(), grid_size();
 void wait(Wait why, int line);
+void wait_for_team(long long* counter, long long complete, int line);
 unsigned long long shuffle(unsigned long long value, int lane_mask, int line);
 unsigned long long exchange(unsigned long long* address, unsigned long long value);
 
@@ -39,6 +40,7 @@ __attribute__((no_sanitize("thread"))) void call(void (*kernel)(Parameters...), 
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::wait(emulator::BLOCK_BARRIER, line); }
 inline unsigned long long atomicExch(unsigned long long* to, unsigned long long x) { return emulator::exchange(to, x); }
+inline float __fdividef(float a, float b) { return a / b; }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 
 template <class T> T __shfl_xor_sync(unsigned lanes, T value, int lane_mask, int line = __builtin_LINE()) {
@@ -52,11 +54,10 @@ template <class T> T __shfl_xor_sync(unsigned lanes, T value, int lane_mask, int
   return both.value;
 }
 
-namespace cooperative_groups {
-struct this_grid {
-  void sync(int line = __builtin_LINE()) const { emulator::wait(emulator::GRID_BARRIER, line); }
-};
-}  // namespace cooperative_groups
+// On a GPU this is a few lines of PTX, in src/team.cuh.
+inline void count_in_and_wait(long long* counter, long long complete, int line = __builtin_LINE()) {
+  emulator::wait_for_team(counter, complete, line);
+}
 
 #define EMULATOR_MATH(name) \
   template <class... Rest> float name(float x, Rest... rest) { return __builtin_##name##f(x, rest...); } \

@@ -32,13 +32,15 @@ namespace {
 constexpr int WARP = 32, SEVERAL = -1;
 constexpr size_t STACK_BYTES = 1 << 16;
 
+unsigned first_epoch;  // of the team that is running. Nothing orders the accesses of two teams.
+
 // Who has made one kind of access to an element since the latest barrier that they all passed.
 struct Accesses {
-  unsigned grid_epoch, block_epoch;  // counts of barriers; the grid's starts at 1, so that zeros mean nobody
+  unsigned team_epoch, block_epoch;  // counts of barriers; the teams' go on from 1, so that zeros mean nobody
   int block, thread;
 
   bool race_with(const Accesses& now) const {
-    if (grid_epoch != now.grid_epoch) return false;
+    if (team_epoch != now.team_epoch) return team_epoch && team_epoch < first_epoch;
     return block != now.block || (block_epoch == now.block_epoch && thread != now.thread);
   }
   void include(const Accesses& now) {
@@ -83,7 +85,7 @@ void* scheduler[5];
 Fiber* current;
 void (*kernel)(const long long*);
 const long long* arguments;
-unsigned blocks_in_grid;
+unsigned blocks_in_grid, team_size;
 Fault fault;
 
 // GCC wants __builtin_longjmp in another function than __builtin_setjmp. Unlike swapcontext they make no system call.
@@ -143,7 +145,7 @@ inline void check(char* at, size_t size, Access access, void* code) {
     if (earlier[WRITE].race_with(now)) abandon("an access races with a write", code);
     if (access != READ && earlier[READ].race_with(now)) abandon("a write races with a read", code);
     if (access != ATOMIC && earlier[ATOMIC].race_with(now)) abandon("an access races with an atomic", code);
-    if (access != WRITE && region->shared && !earlier[WRITE].grid_epoch) abandon("unwritten shared memory is read", code);
+    if (access != WRITE && region->shared && !earlier[WRITE].team_epoch) abandon("unwritten shared memory is read", code);
     earlier[access].include(now);
   }
 }
@@ -164,7 +166,7 @@ void run_warp(size_t first) {
   }
 }
 
-// Up to the next grid barrier, or the end.
+// Up to the next team barrier, or the end.
 void run_block(size_t first, int threads) {
   for (;;) {
     for (int warp = 0; warp < threads && !fault.what; warp += WARP) run_warp(first + warp);
@@ -182,7 +184,7 @@ void prepare(Block& block, int index, size_t first, int threads, long long share
       if (stack == MAP_FAILED) return void(fault.what = "the host has no memory left for a thread's stack");
       fibers.push_back({{}, (char*)stack});
     }
-    fibers[first + thread].now = {1, 0, index, thread};
+    fibers[first + thread].now = {first_epoch, 0, index, thread};
     fibers[first + thread].block = &block;
   }
 }
@@ -196,6 +198,15 @@ void* emulator_shared_memory() { return current->block->memory.data(); }
 void emulator::wait(Wait why, int line) {
   current->state = why, current->line = line;
   yield();
+}
+
+void emulator::wait_for_team(long long* counter, long long complete, int line) {
+  void* const code = __builtin_return_address(0);
+  check((char*)counter, 8, ATOMIC, code);
+  *counter += current->now.thread == 0;
+  wait(TEAM_BARRIER, line);
+  if (current->now.thread == 0 && current->now.block % team_size == 0 && *counter != complete)
+    abandon("a team's barrier waits for the wrong count", code);
 }
 
 unsigned long long emulator::shuffle(unsigned long long value, int lane_mask, int line) {
@@ -223,21 +234,21 @@ void __tsan_init() {}
 void __ubsan_handle_type_mismatch_v1() { abandon("an access is misaligned", CALLER); }
 void __ubsan_handle_out_of_bounds() { abandon("an index is outside its local array", CALLER); }
 
-// Only a cooperative grid's blocks are alive together. The others run one after another, on the same fibers.
+// Only a team's blocks are alive together. Teams run one after another, on the same fibers.
 const Fault* emulator_launch(void (*function)(const long long*), const long long* values, const Array* arrays,
-                             int array_count, int blocks, int threads, int shared_bytes, int cooperative) {
-  kernel = function, arguments = values, blocks_in_grid = blocks, fault = {};
+                             int array_count, int blocks, int threads, int shared_bytes, int team) {
+  kernel = function, arguments = values, blocks_in_grid = blocks, team_size = team, first_epoch = 1, fault = {};
   for (int i = 0; i < array_count; ++i) regions.push_back({arrays[i]});
-  std::vector<Block> alive(cooperative ? blocks : 1);
+  std::vector<Block> alive(team);
   const size_t together = alive.size() * threads;
   for (int first = 0; first < blocks && !fault.what; first += alive.size()) {
     for (size_t i = 0; i < alive.size() && !fault.what; ++i) prepare(alive[i], first + i, i * threads, threads, shared_bytes);
     while (!fault.what) {
       for (size_t i = 0; i < alive.size() && !fault.what; ++i) run_block(i * threads, threads);
-      if (common_state(0, together) != GRID_BARRIER) break;
-      if (!cooperative) report("a grid barrier needs a cooperative launch", fibers[0]);
-      for (size_t i = 0; i < together; ++i) fibers[i].now.grid_epoch++;
+      if (common_state(0, together) != TEAM_BARRIER) break;
+      for (size_t i = 0; i < together; ++i) fibers[i].now.team_epoch++;
     }
+    if (!fault.what) first_epoch = fibers[0].now.team_epoch + 1;
   }
   regions.clear();
   if (fault.what)

@@ -3,9 +3,9 @@
 KERNEL crf_gradients(const T* __restrict__ emissions, const T* __restrict__ transitions, const i64* __restrict__ labels,
                      const i64* __restrict__ offsets, i64 tags, const double* __restrict__ incoming,
                      const T* __restrict__ dy, i64 count, double* probabilities, T* __restrict__ d_emissions,
-                     T* __restrict__ partials) {
+                     double* __restrict__ partials) {
   const Chain chain{emissions, transitions, incoming, tags};
-  T* d_transitions = partials + blockIdx.x * (MOVES + tags) * tags;
+  double* d_transitions = partials + blockIdx.x * (MOVES + tags) * tags;
   for (i64 sequence = blockIdx.x; sequence < count; sequence += gridDim.x) {
     const i64 start = offsets[sequence], last = offsets[sequence + 1] - 1;
     const double scale = dy[sequence];
@@ -16,11 +16,12 @@ KERNEL crf_gradients(const T* __restrict__ emissions, const T* __restrict__ tran
           const i64 at = (row + 1) * tags + next;
           const double both = probabilities[at] * exp(chain.moved(row + 1, tag, next) - at_least(incoming[at], LOWEST));
           const bool labelled = tag == labels[row] && next == labels[row + 1];
-          d_transitions[(MOVES + tag) * tags + next] += T(scale * (both - labelled));
+          d_transitions[(MOVES + tag) * tags + next] += scale * (both - labelled);
           probability += both;
         }
         probabilities[row * tags + tag] = probability;
-        const T gradient = d_emissions[row * tags + tag] = T(scale * (probability - (tag == labels[row])));
+        const double gradient = scale * (probability - (tag == labels[row]));
+        d_emissions[row * tags + tag] = T(gradient);
         if (row == start) d_transitions[START * tags + tag] += gradient;
         if (row == last) d_transitions[STOP * tags + tag] += gradient;
       }

@@ -1,19 +1,13 @@
-// The matrix products inside a recurrent loop, for both paths.
+// The matrix products inside a recurrent loop.
 //
-// A result is `addend + tree(chains)`: chain c holds the terms k = c, c + CHAINS, ... as fused multiply-adds in
-// order, and the tree is fixed. CHAINS depends on DEPTH alone, so neither the path nor the batch changes a bit.
+// The depth is dealt out to CHAINS chains, four at a time, and each chain is fused multiply-adds in order. A fixed tree
+// adds up to 16 chains within a warp, and such slabs are added in order. CHAINS depends on DEPTH alone, so neither the
+// path nor the batch changes a bit.
 
-// Where one row of a product reads and writes. `addend` may be null.
-template <class E> struct Operands {
-  const E* left;
-  const E* addend;
-  E* out;
-};
-
-// Adds each of N sums across the lanes that differ in the bits up to MASK. While there are several, a lane keeps half
-// and hands the others over, which costs N shuffles in all rather than N for each bit.
-template <int N, int MASK, class E> INLINE void add_across_lanes(E* sums) {
-  if constexpr (MASK > 0) {
+// Adds each of N sums across the lanes that differ in the bits from MASK down to LEAST. While there are several, a lane
+// keeps half and hands the others over, which costs N shuffles in all rather than N for each bit.
+template <int N, int MASK, int LEAST, class E> INLINE void add_across_lanes(E* sums) {
+  if constexpr (MASK >= LEAST) {
     if constexpr (N == 1) sums[0] += from_lane(sums[0], MASK);
     const bool upper = threadIdx.x & MASK;
 #pragma unroll
@@ -21,99 +15,186 @@ template <int N, int MASK, class E> INLINE void add_across_lanes(E* sums) {
       const E low = sums[i], high = sums[i + N / 2];
       sums[i] = (upper ? high : low) + from_lane(upper ? low : high, MASK);
     }
-    add_across_lanes<(N + 1) / 2, MASK / 2>(sums);
+    add_across_lanes<(N + 1) / 2, MASK / 2, LEAST>(sums);
   }
 }
 
-// A block's share of a weight matrix [DEPTH, WIDTH]: QUADS groups of four columns.
+// A block's share of a weight matrix [DEPTH, WIDTH]: MINE of every SPAN columns.
 //
-// An item is one chain of one quad, and always falls to the same thread, so loading needs no barrier. Of each item's
-// terms the first HELD stay in registers (only if a thread has one item), the next STAGED in shared memory, and the
-// rest are read from global memory each time.
-template <class E, int DEPTH, int WIDTH, int CHAINS, int QUADS, int HELD, int STAGED> struct Weights {
-  static constexpr int ITEMS = (QUADS * CHAINS + WARP - 1) / WARP * WARP, TERMS = (DEPTH + CHAINS - 1) / CHAINS;
-  static_assert(HELD == 0 || ITEMS <= THREADS, "registers hold the terms of one item");
+// An item is one chain of four columns, and always falls to the same thread, so loading needs no barrier. Neighbouring
+// lanes have neighbouring columns of one chain: they read whole sectors of weights, and share their reads of the left
+// side. A term is the chain's next 4 x 4 weights. Of each item's terms the first HELD stay in registers, the next STAGED
+// in shared memory, and the rest are read from global memory for each tile of rows.
+template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HELD, int STAGED> struct Weights {
+  static constexpr int LANES = lesser(CHAINS, 16), SLABS = CHAINS / LANES, ABREAST = WARP / LANES;
+  static constexpr int LOCALS = WIDTH / SPAN * MINE, ITEMS = (LOCALS / 4 + ABREAST - 1) / ABREAST * SLABS * WARP;
+  static constexpr int ROUNDS = (ITEMS + THREADS - 1) / THREADS, TERMS = (DEPTH + 4 * CHAINS - 1) / (4 * CHAINS);
+
+  struct Term {
+    Quad<E> rows[4];
+  };
 
   const E* __restrict__ matrix;
-  Quad<E>* staged;  // [STAGED][ITEMS]
-  int first_column;
-  Quad<E> held[HELD + !HELD];
+  Quad<E>* staged;  // [STAGED][4][ITEMS]
+  E* partials;  // [2][warps][TALL][8]: the slabs' sums. Halves take turns, which saves a barrier.
+  int half = 0;
+  Term held[HELD ? ROUNDS : 1][HELD + !HELD];
 
-  INLINE Weights(const E* source, int shared_offset, int share)
-      : matrix(source), staged(shared_at<Quad<E>>(shared_offset)), first_column(share * QUADS * 4) {
+  INLINE Weights(const E* source, int staged_at, int partials_at)
+      : matrix(source), staged(shared_at<Quad<E>>(staged_at)), partials(shared_at<E>(partials_at)) {
+    if constexpr (HELD > 0) {
 #pragma unroll
-    for (int term = 0; term < HELD; ++term) held[term] = fetch(threadIdx.x, term);
+      for (int round = 0; round < ROUNDS; ++round)
+#pragma unroll
+        for (int term = 0; term < HELD; ++term) held[round][term] = fetch(round * THREADS + threadIdx.x, term);
+    }
     for (int item = threadIdx.x; item < ITEMS; item += THREADS)
-      for (int term = 0; term < STAGED; ++term) staged[term * ITEMS + item] = fetch(item, HELD + term);
+      for (int term = 0; term < STAGED; ++term) {
+        const Term weights = fetch(item, HELD + term);
+#pragma unroll
+        for (int k = 0; k < 4; ++k) staged[(4 * term + k) * ITEMS + item] = weights.rows[k];
+      }
   }
 
-  // WIDTH for an item that only fills up a warp.
-  INLINE int column_of(int item) const { return item < QUADS * CHAINS ? first_column + item / CHAINS * 4 : WIDTH; }
+  INLINE static int chain_of(int item) { return item / WARP % SLABS * LANES + item % WARP / ABREAST; }
+  INLINE static int local_of(int item) { return (item / WARP / SLABS * ABREAST + item % ABREAST) * 4; }
+  INLINE static int column_of(int local) { return local < LOCALS ? own_column<SPAN, MINE>(local) : -1; }
 
-  INLINE Quad<E> fetch(int item, int term) const {
-    const int k = term * CHAINS + item % CHAINS, column = column_of(item);
-    Quad<E> quad{};
-    if (k < DEPTH && column < WIDTH) {
-      const E* source = matrix + i64(k) * WIDTH + column;
-      if constexpr (WIDTH % 4 == 0) {
-        quad = *(const Quad<E>*)source;
+  INLINE Term fetch(int item, int term) const {
+    const int first = (term * CHAINS + chain_of(item)) * 4, local = local_of(item), column = column_of(local);
+    Term weights{};
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      if (column < 0 || (DEPTH % (4 * CHAINS) != 0 && first + k >= DEPTH)) continue;
+      const E* source = matrix + i64(first + k) * WIDTH + column;
+      if constexpr (SPAN % 4 == 0) {
+        weights.rows[k] = *(const Quad<E>*)source;
       } else {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) quad.at[i] = column + i < WIDTH ? source[i] : E(0);
+        for (int i = 0; i < 4; ++i) weights.rows[k].at[i] = column_of(local + i) >= 0 ? source[i] : E(0);
       }
+    }
+    return weights;
+  }
+
+  // Elements `first` to `first + 4` of a row, with zeros past its end. INSIDE says that there is no need to look.
+  template <bool ALIGNED> INLINE static Quad<E> four_of(const E* row, int first, bool inside) {
+    Quad<E> quad{};
+    if (ALIGNED && (inside || first + 4 <= DEPTH)) {
+      quad = *(const Quad<E>*)(row + first);
+    } else if (!ALIGNED || DEPTH % 4 != 0) {
+#pragma unroll
+      for (int k = 0; k < 4; ++k)
+        if (inside || first + k < DEPTH) quad.at[k] = row[first + k];
     }
     return quad;
   }
 
-  // Rows `first` to `first + ROWS` of those below `count`; `operands(row)` says where they are.
-  template <int ROWS, class Locate> INLINE void tile(i64 first, i64 count, Locate operands) const {
-    constexpr int SUMS = 4 * ROWS, KEPT = (SUMS + CHAINS - 1) / CHAINS;
-    const E* lefts[ROWS];
+  // One item's sums for the first `count` of ROWS rows. The others come out as zeros.
+  template <int ROWS, int PITCH, bool ALIGNED>
+  INLINE void add_up(const Term* own, int item, const E* left, int count, E* sums) const {
+    auto include = [&](int term, const Term& weights, bool inside) {
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) lefts[row] = operands(lesser(first + row, count - 1)).left;
-
-    for (int item = threadIdx.x; item < ITEMS; item += THREADS) {
-      // After the tree, this lane has KEPT of the sums, or shares one with lanes that leave it alone.
-      const int chain = item % CHAINS, column = column_of(item), kept = chain * SUMS / CHAINS;
-      auto for_each_kept = [&](auto visit) {
+      for (int row = 0; row < ROWS; ++row) {
+        Quad<E> x{};
+        if (row == 0 || row < count) x = four_of<ALIGNED>(left + row * PITCH, (term * CHAINS + chain_of(item)) * 4, inside);
 #pragma unroll
-        for (int i = 0; i < KEPT; ++i) {
-          const i64 row = first + (kept + i) / 4;
-          const int at = column + (kept + i) % 4;
-          if (chain * SUMS % CHAINS == 0 && row < count && at < WIDTH) visit(i, operands(row), at);
-        }
-      };
-      E addends[KEPT] = {}, sums[SUMS] = {};  // addends are loaded first, so that the products hide the wait
-      for_each_kept([&](int i, Operands<E> row, int at) { addends[i] = row.addend ? row.addend[at] : E(0); });
-
-      auto include = [&](int term, Quad<E> quad) {
-        const int k = term * CHAINS + chain;
-        if (DEPTH % CHAINS != 0 && k >= DEPTH) return;
+        for (int k = 0; k < 4; ++k)
 #pragma unroll
-        for (int row = 0; row < ROWS; ++row) {
-          const E left = lefts[row][k];
+          for (int i = 0; i < 4; ++i) sums[4 * row + i] = fma(x.at[k], weights.rows[k].at[i], sums[4 * row + i]);
+      }
+    };
+    constexpr int WHOLE = DEPTH / (4 * CHAINS);  // terms that every chain has all of
+    constexpr int AT_ONCE = ROWS == 1 ? 4 : 1;
 #pragma unroll
-          for (int i = 0; i < 4; ++i) sums[4 * row + i] = fma(left, quad.at[i], sums[4 * row + i]);
-        }
-      };
-#pragma unroll
-      for (int term = 0; term < HELD; ++term) include(term, held[term]);
-#pragma unroll 4
-      for (int term = 0; term < STAGED; ++term) include(HELD + term, staged[term * ITEMS + item]);
-#pragma unroll 4
-      for (int term = HELD + STAGED; term < TERMS; ++term) include(term, fetch(item, term));
-
-      add_across_lanes<SUMS, CHAINS / 2>(sums);
-      for_each_kept([&](int i, Operands<E> row, int at) { row.out[at] = addends[i] + sums[i]; });
+    for (int term = 0; term < HELD; ++term) include(term, own[term], term < WHOLE);
+#pragma unroll AT_ONCE
+    for (int term = HELD; term < HELD + STAGED; ++term) {
+      const Quad<E>* at = staged + 4 * (term - HELD) * ITEMS + item;
+      include(term, {{at[0], at[ITEMS], at[2 * ITEMS], at[3 * ITEMS]}}, HELD + STAGED <= WHOLE);
+    }
+    if constexpr (HELD + STAGED < TERMS) {
+      Term next = fetch(item, HELD + STAGED);
+#pragma unroll 1
+      for (int term = HELD + STAGED; term < TERMS; ++term) {
+        const Term weights = next;
+        if (term + 1 < TERMS) next = fetch(item, term + 1);
+        include(term, weights, TERMS == WHOLE);
+      }
     }
   }
 
-  // All `count` rows, in tiles of TALL; a last row or two take a short one.
-  template <int TALL, class Locate> INLINE void multiply(i64 count, Locate operands) const {
-    constexpr int SHORT = TALL > 2 ? 2 : 0;
-    i64 first = 0;
-    for (; count - first > SHORT; first += TALL) tile<TALL>(first, count, operands);
-    if constexpr (SHORT > 0)
-      if (first < count) tile<SHORT>(first, count, operands);
+  template <int ROWS, int PITCH, bool ALIGNED, class Store>
+  INLINE void tile(const E* left, i64 first, int count, Store store) {
+    constexpr int SUMS = 4 * ROWS, KEPT = (SUMS + LANES - 1) / LANES, AT_ONCE = HELD ? ROUNDS : 1;
+    auto put = [&](int row, int local, E sum) {
+      const int column = column_of(local);
+      if (row < count && column >= 0) store(first + row, local, column, sum);
+    };
+#pragma unroll AT_ONCE
+    for (int round = 0; round < ROUNDS; ++round) {
+      const int item = round * THREADS + threadIdx.x;
+      E* const slabs = partials + half * THREADS / WARP * TALL * 8;
+      if (ITEMS % THREADS == 0 || item < ITEMS) {
+        E sums[SUMS] = {};
+        add_up<ROWS, PITCH, ALIGNED>(held[HELD ? round : 0], item, left + first * PITCH, count, sums);
+        add_across_lanes<SUMS, WARP / 2, ABREAST>(sums);
+        // This lane now has KEPT of the sums, or shares one with lanes that leave it alone.
+        const int turn = item % WARP / ABREAST * SUMS;
+#pragma unroll
+        for (int i = 0; i < KEPT; ++i) {
+          const int row = (turn / LANES + i) / 4, offset = (turn / LANES + i) % 4;
+          if (turn % LANES != 0) continue;
+          if constexpr (SLABS == 1) put(row, local_of(item) + offset, sums[i]);
+          else slabs[(threadIdx.x / WARP * ROWS + row) * 8 + item % ABREAST * 4 + offset] = sums[i];
+        }
+      }
+      if constexpr (SLABS > 1) {
+        __syncthreads();
+        const int warps = lesser(THREADS, ITEMS - round * THREADS) / WARP;
+        for (int i = threadIdx.x; i < warps / SLABS * ROWS * 8; i += THREADS) {
+          const int warp = i / (ROWS * 8) * SLABS, within = i % (ROWS * 8);
+          E sum = slabs[warp * ROWS * 8 + within];
+#pragma unroll
+          for (int slab = 1; slab < SLABS; ++slab) sum += slabs[(warp + slab) * ROWS * 8 + within];
+          put(within / 8, local_of(round * THREADS + warp * WARP) + within % 8, sum);
+        }
+        half ^= 1;
+      }
+    }
+  }
+
+  // `store(row, local, column, sum)` for `count` rows that lie PITCH apart. A last few take a short tile.
+  template <int PITCH, bool ALIGNED, class Count, class Store> INLINE void multiply(const E* left, Count count, Store store) {
+    constexpr int SHORT = TALL > 8 ? 4 : 1;
+    Count first = 0;
+    if constexpr (TALL == 1) {
+      for (; first < count; ++first) tile<1, PITCH, ALIGNED>(left, first, 1, store);
+    } else {
+#pragma unroll 1
+      for (; count - first > SHORT; first += TALL)
+        tile<TALL, PITCH, ALIGNED>(left, first, lesser(count - first, Count(TALL)), store);
+      if (first < count) tile<SHORT, PITCH, ALIGNED>(left, first, count - first, store);
+    }
+  }
+
+  // The same for rows in a team's exchange, which the block first brings on chip if it has the room.
+  template <class Store> INLINE void multiply_exchanged(const E* left, int count, Store store) {
+    constexpr int QUADS = (DEPTH + 3) / 4;
+    if constexpr (BROUGHT == 0) {
+      multiply<4 * QUADS, true>(left, count, store);
+    } else {
+#pragma unroll 1
+      for (int first = 0; first < count; first += BROUGHT) {
+        const int rows = lesser(count - first, BROUGHT);
+        if (first) __syncthreads();
+#pragma unroll 4
+        for (int i = threadIdx.x; i < rows * QUADS; i += THREADS)
+          shared_at<Quad<E>>(BROUGHT_AT)[i] = ((const Quad<E>*)left)[first * QUADS + i];
+        __syncthreads();
+        multiply<4 * QUADS, true>(shared_at<E>(BROUGHT_AT), rows,
+                                  [&](i64 row, int local, int column, E sum) { store(first + row, local, column, sum); });
+      }
+    }
   }
 };

@@ -7,6 +7,7 @@ KERNEL reduce(const In* __restrict__ x, Out* __restrict__ out, i64 count, i64 n,
     const i64 piece = result / inner, start = piece % chunks * chunk, stop = lesser(start + chunk, n);
     const In* terms = x + piece / chunks * n * inner + result % inner;
     Total total = neutral<KIND, Total>();
+#pragma unroll 8
     for (i64 k = start + lane; k < stop; k += LANES) {
       const Total term = terms[k * inner];
       total = combine<KIND>(total, KIND == NORM ? op_mul(term, term) : term);

@@ -48,7 +48,12 @@ template <class E> INLINE E op_exp(E x) { return exp(x); }
 template <class E> INLINE E op_log(E x) { return log(x); }
 template <class E> INLINE E op_sqrt(E x) { return sqrt(x); }
 template <class E> INLINE E op_tanh(E x) { return tanh(x); }
-template <class E> INLINE E op_sigmoid(E x) { return E(1) / (E(1) + exp(-x)); }
+
+// An exact division has a branch, which would keep the gates of a cell from overlapping.
+template <class E> INLINE E op_sigmoid(E x) {
+  if constexpr (sizeof(E) == 4) return __fdividef(1, 1 + exp(-x));
+  else return 1 / (1 + exp(-x));
+}
 
 template <class E> INLINE E op_neg(E x) {
   if constexpr (FLOATING<E>) return -x;
