@@ -10,7 +10,7 @@ from size_grid import GRID, batches, make_layer
 from support import assert_same_bits, random_tensor
 
 # With the emulator's limits these reach weights in registers, in shared memory and streamed; one share and several;
-# the persistent kernel and a launch per phase; and widths that fill no quad. test_layouts.py confirms such reach.
+# and widths that fill no quad. test_layouts.py confirms such reach.
 EMULATED = [
     *[("rnn", size, "float32", 128) for size in (1, 10, 64)],
     *[(cell, 32, dtype, 100) for cell in ("gru_sigmoid", "lstm_peephole_relu") for dtype in ("float32", "float64")],

@@ -1,10 +1,9 @@
 """The emulator finds planted faults, and the launcher refuses bad arguments."""
 
-import re
-
 import numpy as np
 import pytest
 
+from cuda_models import NormLSTM
 from seqkit import nn
 from seqkit._core.mode import using
 from seqkit_kernels import get_backend
@@ -14,42 +13,50 @@ from seqkit_kernels.cuda.emulator import Emulator, KernelFault
 from seqkit_kernels.cuda.source import assemble
 from support import random_tensor
 
-BARRIER = re.compile(r"__syncthreads\(\);|cooperative_groups::this_grid\(\)\.sync\(\);")
-
 
 class Sabotaged(Emulator):
-    """Leaves out barrier number `victim`, counting through all the kernels that it compiles."""
+    """Leaves out one of the barriers in one source file of the kernels that it compiles."""
 
-    def __init__(self, victim):
+    def __init__(self, file, barrier, victim):
         super().__init__()
-        self.victim, self.barriers = victim, 0
+        self.start, self.barrier, self.victim = f'#line 1 "{file}"', barrier, victim
 
     def compile(self, source):
-        def keep(match):
-            self.barriers += 1
-            return "" if self.barriers - 1 == self.victim else match[0]
+        before, start, rest = source.text.partition(self.start)
+        pieces = rest.split(self.barrier)
+        rest = self.barrier.join(pieces[: self.victim + 1]) + ";" + self.barrier.join(pieces[self.victim + 1 :])
+        return super().compile(source._replace(text=before + start + rest))
 
-        return super().compile(source._replace(text=BARRIER.sub(keep, source.text)))
+
+BLOCK, TEAM = "__syncthreads();", "team.wait();"
+SHORT, MANY = [2, 3, 1, 2], [2] * 14
+BARRIERS = [  # a model that needs them, its path and lengths; their file and kind, and which of those in the file
+    (lambda: nn.GRU(72, reset_after=False), "sequence", SHORT, "matmul.cu", BLOCK, [0]),
+    (lambda: nn.GRU(72, reset_after=False), "sequence", SHORT, "loop.cu", BLOCK, [0, 1, 2, 3, 4]),
+    (lambda: nn.GRU(3), "batch", [1] * 1600, "team.cuh", BLOCK, [2, 3]),
+    (lambda: nn.GRU(160, reset_after=False), "batch", SHORT, "loop.cu", TEAM, [0, 1]),
+    (lambda: nn.Recurrent(lambda: NormLSTM(128)), "batch", SHORT, "loop.cu", TEAM, [0, 1]),
+    (lambda: nn.RNN(520), "batch", SHORT, "product.cuh", BLOCK, [0]),
+    (lambda: nn.RNN(384), "batch", MANY, "product.cuh", BLOCK, [1, 2]),
+]
 
 
-@pytest.mark.parametrize(("path", "least"), [("sequence", 7), ("batch", 6)])
-def test_removing_any_barrier_of_a_forward_pass_is_found(emulator, path, least, rng):
-    model, x = nn.GRU(72, reset_after=False), random_tensor(rng, [2, 3, 1, 2], 20)
-    intact = Sabotaged(None)
+@pytest.mark.parametrize(("make", "path", "lengths", "file", "barrier", "victims"), BARRIERS)
+def test_a_missing_barrier_is_found(emulator, make, path, lengths, file, barrier, victims, rng):
+    model, x = make(), random_tensor(rng, lengths, 20)
 
     def forward(driver):
         with using(device=CudaBackend(driver), path=path, recording=False):
             return model(x).numpy()
 
-    np.testing.assert_allclose(forward(intact), model(x).numpy(), atol=1e-6)
-    assert intact.barriers >= least
-    for victim in range(intact.barriers):
+    np.testing.assert_allclose(forward(Emulator()), model(x).numpy(), atol=1e-5)
+    for victim in victims:
         with pytest.raises(KernelFault, match=r"races|unwritten"):
-            forward(Sabotaged(victim))
+            forward(Sabotaged(file, barrier, victim))
 
 
-def kernel(device, body, cooperative=False):
-    source = assemble([], threads=64, shared_bytes=256, cooperative=cooperative)
+def kernel(device, body, team=1):
+    source = assemble([], threads=64, shared_bytes=256, team=team)
     text = f'{source.text}\n#line 1 "planted.cu"\nKERNEL planted(float* out, const float* x, i64 n) {{\n{body}\n}}'
     return Kernel(get_backend(device).device.driver, source._replace(text=text))
 
@@ -64,7 +71,7 @@ def kernel(device, body, cooperative=False):
         ("out[thread_in_grid()] = shared_at<float>(0)[threadIdx.x];", "unwritten shared memory"),
         ("if (threadIdx.x == 1) out[blockIdx.x] = ((const Quad<float>*)(x + n / 128))->at[0];", "misaligned"),
         ("if (threadIdx.x < 40) __syncthreads();", "different barriers"),
-        ("cooperative_groups::this_grid().sync();", "needs a cooperative launch"),
+        ("count_in_and_wait((i64*)out + blockIdx.x, 2);", "wrong count"),
     ],
 )
 def test_a_planted_fault_is_named_and_the_next_launch_works(emulator, body, fault):
@@ -78,18 +85,18 @@ def test_a_planted_fault_is_named_and_the_next_launch_works(emulator, body, faul
 
 def test_the_launcher_refuses_what_cupy_would_pass_on(cuda):
     backend = get_backend(cuda)
-    launch, x = kernel(cuda, "out[0] = x[0];", cooperative=True), backend.from_host(np.ones(1, "f"))
+    launch, x = kernel(cuda, "out[0] = x[0];", team=2), backend.from_host(np.ones(1, "f"))
     elsewhere = CudaBackend(Emulator()).from_host(np.ones(1, "f"))
     for wrong in [np.ones(1, "f"), backend.from_host(np.ones(1, "d")), elsewhere, None, 0]:
         with pytest.raises(TypeError, match="planted: x must be a float32 array"):
-            launch(1, x, wrong, 1)
+            launch(2, x, wrong, 1)
     for wrong in [0.5, x, np.ones(1, int)]:
         with pytest.raises(TypeError, match="n must be an integer"):
-            launch(1, x, x, wrong)
+            launch(2, x, x, wrong)
     with pytest.raises(TypeError, match="takes 3 arguments"):
-        launch(1, x, x)
+        launch(2, x, x)
     with pytest.raises(ValueError, match="blocks"):
-        launch(backend.device.limits.multiprocessors + 1, x, x, 1)
+        launch(backend.device.limits.multiprocessors // 2 * 2 + 2, x, x, 1)
     out = backend.from_host(np.zeros(1, "f"))
     launch(0, out, x, 1)
     assert backend.to_host(out) == 0

@@ -48,7 +48,7 @@ class CupyDriver:
         memory.data.memset_async(0, memory.nbytes)
 
     def upload(self, flat: np.ndarray) -> Memory:
-        """Without waiting. A copy from the user's own pinned memory would happen later, when that could have changed."""
+        """Without waiting. A copy from the user's own pinned memory would come later, when that may have changed."""
         if flat.nbytes <= _STAGED_BYTES:
             memory, pageable = self.allocate(flat.size, flat.dtype), flat.copy()
             memory.data.copy_from_host_async(pageable.ctypes.data, pageable.nbytes)

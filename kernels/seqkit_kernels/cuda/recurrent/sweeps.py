@@ -79,7 +79,9 @@ class Sweeps:
         lines = [f"for (int seat = {seats[0]}; seat < team.seats(step); seat += {seats[1]}) {{"]
         lines += ["const Place at = team.seated(seat, step);", "if (!at.running) continue;"]
         lines += [f"{columns} {self._at.value(number)} = 0;" for number in pools]
-        lines.append(f"for (i64 position = {positions[0]}, rows = {rows}; position < rows; position += {positions[1]}) {{")
+        lines.append(
+            f"for (i64 position = {positions[0]}, rows = {rows}; position < rows; position += {positions[1]}) {{"
+        )
         lines += [f"auto total{n} = neutral<{v.detail.upper()}, {C_TYPES[v.dtype]}>();" for n, v in totals.items()]
         lines += [f"{columns} {{", *self._column(sweep, {}), "}"]
         for number, value in totals.items():
