@@ -64,8 +64,7 @@ def test_every_kernel_outside_loops_compiles(card, rng):
             images = random_tensor(rng, lengths, 2, 4, 4, dtype=dtype, requires_grad=True)
             ops.sum(nn.Pool2D("max", 2)(nn.Conv2D(2, 3)(images))).backward()
         ops.sum(sk.LoDTensor(np.ones((2048, 2), "f")) @ np.ones((2, 2048), "f"))  # large tiles, and a sum in stages
-        wide = sk.LoDTensor(np.ones((2, 2048), "f"))
-        backend.outer(wide._data, wide._data)
+        backend.outer(*[backend.from_host(np.ones((2, 2048), "f"))] * 2)
         for rule in (optim.SGD._rule, optim.Adam._rule):
             backend.map(rule, [backend.from_host(np.ones(2, "f"))] * len(rule.uses), (2,))
     files = {name for source in driver.sources for name in re.findall(r'#line 1 "(.*)"', source.text)}

@@ -16,8 +16,15 @@ _WEIGHTS_PER_THREAD = 128  # 4-byte words, which leaves a thread the registers t
 _MOST_MEMBERS = 32
 _TERM = 16  # weights: four of a chain's rows by four columns
 
-# The registers left for weights, by the size of the floats and the rows of a tile. NVRTC shows spills with more.
-_SPARE_REGISTERS = {4: {1: 176, 4: 144, 16: 48}, 8: {1: 128, 2: 96, 8: 32}}
+# The rows of a tile and the registers left for weights: if these all stay on chip, and if some have to be read for each
+# tile. By the size of the floats, and whether there are several rows. NVRTC shows spills with more registers.
+_TILES = {
+    (4, False): [(1, 176), (1, 128)],
+    (4, True): [(4, 144), (16, 48)],
+    (8, False): [(1, 128), (1, 64)],
+    (8, True): [(2, 96), (4, 0)],
+}
+_REGISTERS_PER_PASS = 16  # the compiler keeps each pass's addresses from step to step; the above allows for four passes
 
 
 def _parts(size: int, grain: int) -> int:
@@ -163,13 +170,12 @@ class Layout:
         self.shares = max([_parts(p.period, p.own) for p in self.products.values()], default=1)
         self._choose_threads()
         itemsize = max([p.dtype.itemsize for p in whole.values()], default=4)
-        single, *several = _SPARE_REGISTERS[itemsize].items()
         by_rows = self.path == "batch" or any(self.values[n].rows != ONE_ROW for n in whole)
-        # Weights that have to come from global memory should serve many rows each time.
-        for self.tall, registers in several if by_rows else [single]:
+        passes = len(self.sweeps) + 2 * len(whole) - 1  # a product counts twice
+        for self.tall, registers in _TILES[itemsize, by_rows]:
             self.shared_bytes = 0
             self._place_rows()
-            self._place_weights(registers)
+            self._place_weights(registers - _REGISTERS_PER_PASS * max(passes - 4, 0))
             if self.resident:
                 break
 
@@ -231,7 +237,7 @@ class Layout:
             self.products[number] = p._replace(partials_at=self._reserve(partials if p.slabs > 1 else 0))
         for number, p in self.products.items():
             each = _parts(p.items, self.threads) * _TERM * p.dtype.itemsize // 4
-            held = min(p.terms, registers // each)
+            held = min(p.terms, max(registers, 0) // each)
             registers -= held * each
             staged = min(p.terms - held, max(self._room - self.shared_bytes, 0) // p.term_bytes)
             self.products[number] = p._replace(held=held, staged=staged, staged_at=self._reserve(staged * p.term_bytes))
