@@ -35,5 +35,6 @@ def _drop_oldest(folder: Path) -> None:
 
 
 def _folder() -> Path:
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "seqkit")
-    return Path(os.environ.get("SEQKIT_CACHE_DIR") or default)
+    """No shell expands a `~` that is set in a notebook, a Dockerfile or an .env file."""
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "seqkit")
+    return Path(os.path.expanduser(os.environ.get("SEQKIT_CACHE_DIR") or default))
