@@ -5,12 +5,12 @@ It takes CoNLL-U files in UTF-8, plain or gzipped, such as the treebanks of Univ
 
 import argparse
 import gzip
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-import conllu
 import numpy as np
 from tqdm import tqdm
 
@@ -18,6 +18,7 @@ import seqkit as sk
 from seqkit import nn, ops, optim
 
 BATCH_SIZE, PEAK_RATE, UNKNOWN = 32, 6e-3, 0
+NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # the ID of a multiword token (1-2) or an empty node (1.1), which has no tag
 
 Sentence = list[tuple[str, str]]  # each word and its tag
 
@@ -39,16 +40,27 @@ class Tagger(nn.Layer):
 
 
 def read(path: Path) -> list[Sentence]:
-    """Multiword tokens (1-2) and empty nodes (1.1) are not words, and have no tag of their own."""
+    """Only tabs divide the columns, since a form may hold spaces, and only a blank line ends a sentence."""
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            trees = list(conllu.parse_incr(file, fields=["id", "form", "lemma", "upos"]))
-        sentences = [
-            [(word["form"], word.get("upos")) for word in tree if isinstance(word["id"], int)] for tree in trees
-        ]
-    except (OSError, EOFError, zlib.error, UnicodeError, conllu.exceptions.ParseException) as error:
+            lines = list(file)
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise SystemExit(f"{path} cannot be read as CoNLL-U: {error}") from None
-    if untagged := [word for sentence in sentences for word, tag in sentence if tag in (None, "_")]:
+    sentences: list[Sentence] = [[]]
+    for number, line in enumerate(lines, 1):
+        columns = line.rstrip("\n").split("\t")
+        if line.isspace():
+            sentences.append([])
+        elif line.startswith("#") or NOT_A_WORD.fullmatch(columns[0]):
+            continue
+        elif len(columns) < 4 or columns[0] != str(len(sentences[-1]) + 1):
+            raise SystemExit(
+                f"{path} cannot be read as CoNLL-U: line {number} should have word {len(sentences[-1]) + 1} of a "
+                f"sentence, as ID, FORM, LEMMA and UPOS with tabs between them, but is {line.rstrip()!r:.80}."
+            )
+        else:
+            sentences[-1].append((columns[1], columns[3].strip()))
+    if untagged := [word for sentence in sentences for word, tag in sentence if tag in ("", "_")]:
         raise SystemExit(f"{path} has words with no UPOS tag; the first of {len(untagged)} is {untagged[0]!r}.")
     if not any(sentences):
         raise SystemExit(f"{path} holds no words.")

@@ -1,5 +1,7 @@
 import gzip
 import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,17 +52,27 @@ def test_untidy_files_give_what_clean_ones_do(tag):
     assert outcome(tag(*map(gzip.compress, untidy), "--epochs", 2, suffix=".gz")) == clean
 
 
+def test_spaces_in_a_form_shift_nothing(tmp_path):
+    read = runpy.run_path(Path(__file__).parents[2] / "examples" / "tagger.py")["read"]
+    words = [("10  000", "NUM"), (" New York ", "PROPN"), ("#", "SYM"), ("_", "PUNCT"), ("a\u2028b", "X")]
+    lines = [f"{i}\t{form}\t{form}\t{tag}" + "\t_" * 6 + "\n" for i, (form, tag) in enumerate(words, 1)]
+    (path := tmp_path / "words.conllu").write_text("".join(lines), "utf-8")
+    assert read(path) == [words]
+
+
 @pytest.mark.parametrize(
     ("content", "suffix", "message"),
     [
         (b"", "", "holds no words"),
         (b"1\ta\t_\tDET\n2\tword\t_\t_\n", "", "no UPOS tag; the first of 1 is 'word'"),
-        (b"1\tword\n", "", "no UPOS tag"),
+        (b"1\tword\n", "", "line 1 should have word 1"),
+        (b"1  a  _  DET\n", "", "line 1 .* with tabs between them"),
+        (b"1\ta\t_\tDET\n1\tb\t_\tDET\n", "", "line 2 should have word 2"),
         (b"just words\n", "", "cannot be read as CoNLL-U"),
         ("1\tcafé\t_\tNOUN\n".encode("latin-1"), "", "'utf-8' codec"),
         (gzip.compress(treebank(9, 0).encode(), mtime=0)[:-9], ".gz", "ended before"),
     ],
-    ids=["empty", "untagged", "short", "text", "latin-1", "truncated"],
+    ids=["empty", "untagged", "short", "spaces", "no blank line", "text", "latin-1", "truncated"],
 )
 def test_a_bad_file_is_named(content, suffix, message, tag):
     assert re.search(f"train.conllu.*{message}", tag(content, content, suffix=suffix, fails=True).stderr)
