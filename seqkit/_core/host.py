@@ -1,16 +1,15 @@
 """Between users' lists and arrays and the flat arrays that tensors hold."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from seqkit_kernels.formula import FLOAT32, FLOAT64
 
-from . import lod
+from . import arrow, foreign, lod
 from .errors import bad_type, bad_value
 from .mode import mode
-
-_DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, and 13 managed memory
 
 
 def as_dtype(dtype: Any) -> np.dtype:
@@ -23,28 +22,50 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 
 def as_array(data: Any) -> np.ndarray:
-    """Arrays keep their dtype; Python floats become float32."""
+    """Arrays, frames and columns keep their dtype; Python floats become float32."""
     if type(data) is np.ndarray and data.dtype is FLOAT32:
         return data
+    array = _stacked(data)
+    if array.dtype.kind == "O":
+        return _from_objects(data, array)
+    if array.dtype == FLOAT64 and _is_python_numbers(data):
+        return array.astype(mode.float)
+    return array.astype(as_dtype(array.dtype), copy=False)
+
+
+def _stacked(data: Any) -> np.ndarray:
     try:
-        array = np.asarray(data)
+        return foreign.as_numpy(data)
     except ValueError:
         if not isinstance(data, list | tuple):
             raise
         raise bad_value(
             "LoDTensor: these lists differ in length. For a list of sequences use LoDTensor.from_sequences."
         ) from None
-    if array is not data and array.dtype == FLOAT64 and _is_python_numbers(data):
-        return array.astype(mode.float)
-    return array.astype(as_dtype(array.dtype), copy=False)
 
 
-def dlpack_device(array: Any) -> str:
-    if not hasattr(array, "__dlpack_device__"):
-        raise bad_type(f"LoDTensor.from_dlpack: a {type(array).__name__} has no DLPack; use LoDTensor(data, lengths).")
-    if (kind := array.__dlpack_device__()[0]) not in _DLPACK_DEVICES:
-        raise bad_value(f"LoDTensor.from_dlpack: DLPack's device {kind!r} is not the CPU or CUDA; move the array.")
-    return _DLPACK_DEVICES[kind]
+def _from_objects(data: Any, objects: np.ndarray) -> np.ndarray:
+    """What NumPy makes of a column of vectors, or of a frame that has booleans beside its numbers."""
+    if arrow.is_column(data) and not foreign.holds_objects(data) and objects.ndim == 1:
+        rows, levels = arrow.rows_and_lengths("LoDTensor", data)  # NumPy has lost the shape of a tensor type
+        if not levels:
+            return rows
+    array = _stacked(items := objects.tolist())
+    if array.dtype.kind == "O":
+        raise bad_type(
+            "LoDTensor: these values have dtype object, and are not all floats, 64-bit integers or booleans. "
+            "Fill in or leave out any that are missing."
+        )
+    return as_array(items if array.ndim > objects.ndim else array)  # only floats in lists count as Python's
+
+
+def _is_python_numbers(data: Any) -> bool:
+    first = data
+    while isinstance(first, foreign.LISTS) and first:
+        first = first[0]
+    if hasattr(first, "dtype") or not isinstance(data, (*foreign.LISTS, float)):
+        return False
+    return all(np.asarray(part).dtype != FLOAT64 for part in foreign.arrays_in(data))
 
 
 def abridged(array: np.ndarray) -> str:
@@ -62,18 +83,41 @@ def exactly(who: str, name: str, value: Any, dtype: np.dtype) -> None:
         raise bad_value(f"{who}: {name} is {given}, which the tensor's dtype, {dtype}, cannot hold.")
 
 
-def _is_python_numbers(data: Any) -> bool:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return not hasattr(data, "dtype")
+def flatten_sequences(nested: Any) -> tuple[np.ndarray, Sequence[Any]]:
+    """Rows, and the lengths at each level."""
+    who = "LoDTensor.from_sequences"
+    if isinstance(nested, list | tuple):
+        return _flatten_lists(nested)
+    if foreign.holds_objects(nested):
+        if (objects := foreign.as_numpy(nested)).ndim not in (1, 2):
+            raise bad_value(
+                f"{who}: an object array of shape {objects.shape} does not say which axes are levels. NumPy makes "
+                "one from sequences that happen to be equally long; pass the list of them instead."
+            )
+        return _flatten_lists(list(objects))
+    if not arrow.is_column(nested):
+        raise bad_type(f"{who} takes a list or a column of sequences, not {type(nested).__name__}.")
+    rows, levels = arrow.rows_and_lengths(who, nested)
+    if levels:
+        return rows, levels
+    if rows.ndim < 2:
+        raise bad_value(f"{who}: this column holds numbers, not sequences; use LoDTensor(column, lengths).")
+    return np.reshape(rows, (len(rows) * rows.shape[1], *rows.shape[2:])), [np.full(len(rows), rows.shape[1])]
 
 
-def flatten_sequences(nested: Any) -> tuple[np.ndarray, list[list[int]]]:
-    """Rows and lengths. The innermost sequences are arrays, or else lists of numbers."""
-    if not isinstance(nested, list | tuple):
-        raise bad_type(f"LoDTensor.from_sequences takes a list of sequences, not {type(nested).__name__}.")
-    items, lengths = list(nested), []
+def _as_list(item: Any) -> Any:
+    """An array of objects that are sequences themselves stands for a list of them."""
+    if not foreign.holds_objects(item) or item.ndim != 1:
+        return item
+    children = list(foreign.as_numpy(item))
+    return children if all(hasattr(child, "__len__") for child in children) else item
+
+
+def _flatten_lists(items: Sequence[Any]) -> tuple[np.ndarray, list[list[int]]]:
+    """The innermost sequences are arrays, or else lists of numbers."""
+    lengths = []
     for _ in range(lod.MOST_LEVELS):
+        items = list(map(_as_list, items))
         if not all(hasattr(item, "__len__") and getattr(item, "ndim", 1) for item in items):
             raise bad_value(
                 "LoDTensor.from_sequences: every sequence must be an array or a list, equally deeply nested."
@@ -105,12 +149,12 @@ def nest_sequences(rows: np.ndarray, offsets: list[list[int]]) -> list[Any]:
     return items
 
 
-def unpad(padded: np.ndarray, lengths: Any) -> np.ndarray:
-    """The rows `padded[i, :lengths[i]]`, one sequence after another."""
-    levels = lod.integer_levels("lengths", lengths) or [np.empty(0, np.int64)]
-    if padded.ndim < 2 or len(levels[-1]) != len(padded) or levels[-1].max(initial=0) > padded.shape[1]:
+def unpad(array: Any, lengths: np.ndarray) -> np.ndarray:
+    """The rows `array[i, :lengths[i]]`, one sequence after another. A masked array's keep their part of its mask."""
+    padded = array if isinstance(array, np.ndarray) else as_array(array)
+    if padded.ndim < 2 or len(lengths) != len(padded) or lengths.max(initial=0) > padded.shape[1]:
         raise bad_value(
-            f"LoDTensor.from_padded: {len(levels[-1])} sequences of up to {levels[-1].max(initial=0)} rows do not fit "
+            f"LoDTensor.from_padded: {len(lengths)} sequences of up to {lengths.max(initial=0)} rows do not fit "
             f"an array of shape {padded.shape}; it must be [sequences, padded length, ...]."
         )
-    return padded[np.arange(padded.shape[1]) < levels[-1][:, None]]
+    return padded[np.arange(padded.shape[1]) < lengths[:, None]]

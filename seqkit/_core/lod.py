@@ -10,6 +10,7 @@ import numpy as np
 
 from seqkit_kernels.segments import Segments
 
+from . import foreign
 from .errors import bad_type, bad_value
 
 MOST_LEVELS = 64
@@ -122,18 +123,31 @@ def offsets_to_lengths(offsets: Any) -> list[np.ndarray]:
     return [np.diff(vector) for vector in vectors]
 
 
+def _by_position(values: Any) -> Any:
+    """Another library's array as NumPy's, since its own index may count something else, as that of a Series does."""
+    if isinstance(values, list | tuple | int):
+        return values
+    array = foreign.as_numpy(values)
+    return list(array) if array.dtype.kind == "O" and array.ndim and array.size else array
+
+
+def _is_single(value: object) -> bool:
+    return not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+
+
 def integer_levels(what: str, levels: Any) -> list[np.ndarray]:
     """Fresh int64 vectors from a list of levels, or from one flat level."""
-    if not hasattr(levels, "__len__") or isinstance(levels, str | bytes | dict | set):
-        raise bad_type(f"LoDTensor: {what} must be a list of integers or a list of such lists, not {levels!r}.")
-    flat = not hasattr(levels[0], "__len__") if len(levels) else isinstance(levels, np.ndarray)
+    given, levels = levels, _by_position(levels)
+    if _is_single(levels):
+        raise bad_type(f"LoDTensor: {what} must be a list of integers or a list of such lists, not {given!r}.")
+    flat = _is_single(_by_position(levels[0])) if len(levels) else isinstance(levels, np.ndarray)
     if flat and isinstance(levels, list | tuple) and not {list, tuple}.isdisjoint(map(type, levels)):
         raise bad_value(f"LoDTensor: {what} must be all integers, or else one list for each level, not {levels}.")
     if not flat and len(levels) > MOST_LEVELS:
         raise too_deep()
     vectors = []
     for number, level in enumerate([levels] if flat else levels):
-        vector = np.array(level)
+        vector = np.array(_by_position(level))
         whole = vector.dtype.kind == "f" and ((vector == np.floor(vector)) & (abs(vector) < 2**53)).all()
         signed = vector.dtype.kind == "i" or (vector.dtype.kind == "u" and int(vector.max(initial=0)) < 2**63)
         if vector.ndim != 1 or not (whole or signed):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from .mode import mode
 from .tensor import LoDTensor
 
 Gradients = Sequence[LoDTensor | None]
+
+_EDGE, _OUTSIDE = attrgetter("_edge"), attrgetter("_memory.outside")
 
 
 class Spec(NamedTuple):
@@ -42,6 +45,7 @@ class Op:
 
     structure_only: tuple[int, ...] = ()  # inputs that lend their rows and LoD, but whose values are not read
     differentiable = True
+    gives_view = False  # whether the output has the first input's memory
     pure_inference = True  # whether `infer` gives the same for the same specs, so that a tracer may remember it
 
     @property
@@ -72,16 +76,22 @@ class Op:
         return [self.differentiable and on and i not in self.structure_only for i, on in enumerate(active)]
 
     def run(self, *inputs: LoDTensor) -> Any:
-        """Apply the op to real tensors. An op that is made of others overrides this instead of `forward`."""
+        """Apply the op to real tensors. An op that is made of others overrides this instead of `forward`, and
+        may then keep any of `inputs` for its backward pass."""
         out: Any
         out, kernels = self.infer(*inputs), common_backend(self, inputs)
         result = self.forward(kernels, out, *inputs)
         if single := type(out) is Spec:
             outputs = [LoDTensor._wrap(kernels, result, out.lod)]
+            if self.gives_view:
+                outputs[0]._memory = inputs[0]._memory
         else:
             outputs = [LoDTensor._wrap(kernels, data, each.lod) for data, each in zip(result, out, strict=True)]
         if mode.recording and any(wanted := self.flows([x._edge is not None for x in inputs])):
-            saved = Saved(self.keep(inputs, outputs), [x._shape for x in inputs], wanted)
+            kept = self.keep(inputs, outputs)
+            if any(map(_OUTSIDE, inputs)):
+                kept = [x._for_backward() if isinstance(x, LoDTensor) else x for x in kept]
+            saved = Saved(kept, [x._shape for x in inputs], wanted)
             outputs = tape.record(self.name, partial(self.backward, saved), inputs, outputs)
         return outputs[0] if single else outputs
 
@@ -105,6 +115,8 @@ def apply(op: Op, *inputs: LoDTensor) -> Any:
         return trace.record(op, inputs)
     if mode.device is not None:
         inputs = tuple(x._moved(mode.device) for x in inputs)
+    if mode.recording and type(op).run is not Op.run and any(map(_EDGE, inputs)):
+        inputs = tuple([x._for_backward() for x in inputs])  # such an op does not say which of them it keeps
     return op.run(*inputs)
 
 

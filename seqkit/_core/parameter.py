@@ -8,6 +8,7 @@ from seqkit_kernels.backend import Array, Backend, Packed
 
 from . import host
 from .errors import bad_type, bad_value
+from .sharing import OUTSIDE, Memory, read_only
 from .tensor import LoDTensor
 
 
@@ -39,9 +40,9 @@ class Parameter(LoDTensor):
         array = np.array(host.as_array(data), order="C")
         if array.dtype.kind != "f":
             raise bad_type(f"Parameter: the values must be float32 or float64, not {array.dtype}.")
-        array.flags.writeable = False
-        super().__init__(array, requires_grad=requires_grad, device=device)
-        self._lender, self._packings, self._version = None, {}, 0
+        super().__init__(read_only(array), requires_grad=requires_grad, device=device)
+        self._lender, self._version = None, 0
+        self._hold(self._values)
 
     @property
     def _data(self) -> Array:
@@ -50,7 +51,7 @@ class Parameter(LoDTensor):
         storage = self._lender.read()
         if (storage._backend, storage._dtype, storage._shape) != (self._backend, self._dtype, self._shape):
             raise bad_value("this parameter's PyTorch tensor has changed its device, dtype or shape; call its module.")
-        return _read_only(storage._data)
+        return read_only(storage._data)
 
     @_data.setter
     def _data(self, values: Array) -> None:
@@ -58,9 +59,7 @@ class Parameter(LoDTensor):
 
     def numpy(self) -> np.ndarray:
         """The current values, read-only."""
-        array = super().numpy()
-        array.flags.writeable = False
-        return array
+        return read_only(self._host())
 
     def assign(self, values: Any) -> None:
         """Replace the values with a copy of an array or tensor of the same shape."""
@@ -75,7 +74,9 @@ class Parameter(LoDTensor):
         self._version += 1
 
     def _hold(self, data: Array) -> None:
-        self._values, self._dtype, self._packings = _read_only(data), data.dtype, {}
+        self._values, self._dtype, self._packings = read_only(data), data.dtype, {}
+        self._memory = Memory()
+        self._memory.guarded = True
 
     def _borrow(self, storage: LoDTensor, lender: Lender) -> None:
         """Until `_let_go`, live in this memory, which its owner may change in place, and guards for backward."""
@@ -84,7 +85,7 @@ class Parameter(LoDTensor):
 
     def _let_go(self) -> None:
         if self._lender is not None:
-            self._values = None
+            self._values, self._memory = None, OUTSIDE
 
     def _convert(self, backend: Backend, dtype: np.dtype) -> None:
         if (backend, dtype) != (self._backend, self._dtype):
@@ -107,12 +108,6 @@ class Statistic(Parameter):
     """A value that a layer saves and moves with its parameters, but that nothing trains."""
 
     __slots__ = ()
-
-
-def _read_only(data: Array) -> Array:
-    if isinstance(data, np.ndarray):  # also through detach() and reshape(), which share it
-        data.flags.writeable = False
-    return data
 
 
 def _restore(kind: type[Parameter], data: np.ndarray, requires_grad: bool, device: str) -> Parameter:

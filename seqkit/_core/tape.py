@@ -15,6 +15,7 @@ from seqkit_kernels.formula import COMBINE
 
 from .errors import bad_value
 from .mode import using
+from .sharing import forget_snapshots
 
 if TYPE_CHECKING:
     from .tensor import LoDTensor
@@ -49,8 +50,11 @@ Edge = tuple[Record | Leaf, int]
 
 
 def record(name: str, rule: Rule, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> list[LoDTensor]:
-    """`outputs` as tensors that lead back to `inputs`. `rule` may keep the ones passed in, which do not."""
+    """`outputs` as tensors that lead back to `inputs`. `rule` may keep the ones passed in, which do not, once they
+    have been through `_for_backward`."""
     entry = Record(name, rule, inputs, outputs)
+    for x in (*inputs, *outputs):
+        x._memory.guarded = True
     return [y._alias(y._lod, (entry, i)) if y._dtype.kind == "f" else y for i, y in enumerate(outputs)]
 
 
@@ -66,6 +70,7 @@ _FROM_GRADIENT.lods = [None]
 
 
 def as_gradient(x: LoDTensor, lod: Any) -> LoDTensor:
+    x._memory.guarded = True
     return x._alias(lod, (_FROM_GRADIENT, 0))
 
 
@@ -76,9 +81,7 @@ def _add(a: LoDTensor, b: LoDTensor) -> LoDTensor:
 def backward(root: Edge, cotangent: LoDTensor) -> None:
     """No `.grad` changes unless the whole pass succeeds."""
     found = gradients([(root, cotangent)])
-    totals = unshared(
-        [gradient if leaf.grad is None else _add(leaf.grad, gradient) for leaf, gradient in found.items()]
-    )
+    totals = [gradient if leaf.grad is None else _add(leaf.grad, gradient) for leaf, gradient in found.items()]
     for leaf, total in zip(found, totals, strict=True):
         leaf.grad = as_gradient(total, leaf.lods[0])
 
@@ -86,7 +89,7 @@ def backward(root: Edge, cotangent: LoDTensor) -> None:
 def unshared(tensors: Sequence[LoDTensor], others: Sequence[LoDTensor] = ()) -> list[LoDTensor]:
     """With a copy for each that shares its memory with an earlier one or with `others`.
 
-    The gradients of `a + b` do, and a user who edits one's array must not change the other.
+    The gradients of `a + b` do, and a library that edits one in place must not change the other.
     """
     owners, result = set(map(_owner, others)), []
     for x in tensors:
@@ -120,6 +123,7 @@ def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:
             gradient = gradient._alias(target.lods[index], None)
         cotangents[index] = gradient
 
+    forget_snapshots()
     for seed in seeds:
         send(*seed)
     while queue:

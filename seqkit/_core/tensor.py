@@ -11,10 +11,11 @@ import numpy as np
 
 from seqkit_kernels.backend import Array, Backend, Packed, Shape
 
-from . import host, lod, tape
+from . import foreign, host, lod, sharing, tape
 from .devices import backend_for
 from .errors import bad_type, bad_value
 from .mode import mode
+from .sharing import OUTSIDE, Memory
 
 ROWS = -1
 """The size of a symbol's row axis, which differs from step to step."""
@@ -27,10 +28,10 @@ class LoDTensor:
 
     `lengths` has one list per level, outermost first: the last counts rows, each other one the entries of the
     next. A flat list is one level; `None` or `[]` gives a plain tensor and `[[]]` an empty batch. Contiguous
-    arrays are not copied, so they must not change between a forward pass and its backward.
+    arrays are shared, not copied; changing one later changes the tensor, but no gradient of what it was used for.
     """
 
-    __slots__ = ("__weakref__", "_backend", "_data", "_dtype", "_edge", "_lod", "_shape")
+    __slots__ = ("__weakref__", "_backend", "_data", "_dtype", "_edge", "_lod", "_memory", "_shape")
     _version: int | None = None  # counts a parameter's changes
     _trace: Any = None  # the block that a symbol belongs to
 
@@ -39,6 +40,7 @@ class LoDTensor:
     _dtype: np.dtype
     _edge: tape.Edge | None
     _lod: Any  # a LoD, a SymbolicLoD or None
+    _memory: Memory
     _shape: Shape
 
     # These are ops, which sit above this module: seqkit.ops._methods attaches them and the other operators.
@@ -71,30 +73,44 @@ class LoDTensor:
         self._backend = backend_for(device or "cpu")
         self._data, self._shape, self._dtype = self._backend.from_host(array), array.shape, array.dtype
         self._lod, self._edge = lod.from_lengths(lengths, array.shape), None
+        self._memory = sharing.from_host(self._data)
         if requires_grad:
             self.requires_grad = True
 
     @staticmethod
     def _wrap(backend: Backend, data: Array, structure: Any = None) -> LoDTensor:
+        """For an array that no other tensor has, and that users cannot write to."""
         x = object.__new__(LoDTensor)
         x._backend, x._data, x._lod, x._edge = backend, data, structure, None
-        x._shape, x._dtype = data.shape, data.dtype
+        x._shape, x._dtype, x._memory = data.shape, data.dtype, Memory()
         return x
 
     def _alias(self, structure: Any, edge: tape.Edge | None) -> LoDTensor:
         """The same data with another LoD and history. The tape gives each cotangent the LoD that it should have."""
         x = object.__new__(LoDTensor)
         x._backend, x._data, x._lod, x._edge = self._backend, self._data, structure, edge
-        x._shape, x._dtype = self._shape, self._dtype
+        x._shape, x._dtype, x._memory = self._shape, self._dtype, self._memory
         return x
+
+    def _for_backward(self) -> LoDTensor:
+        """This tensor, in memory that users cannot reach."""
+        if self._trace or not self._memory.outside:
+            return self
+        x, snapshot = self._alias(self._lod, self._edge), sharing.snapshot(self._backend, self._data)
+        x._data, x._memory = snapshot.data, snapshot
+        return x
+
+    def _host(self) -> np.ndarray:
+        """The values, for our own code to read. Unlike `numpy()`, it never causes a copy on the CPU."""
+        return self._backend.to_host(self._data)
 
     def _packed(self, transposed: bool) -> Packed:
         return self._backend.pack(self._data, transposed)
 
     @staticmethod
     def from_sequences(nested: Any, *, requires_grad: bool = False, device: str | None = None) -> LoDTensor:
-        """From a list of sequences. An array, or a list of numbers, is a sequence of rows; each further list
-        below the outermost adds a level."""
+        """From a list of sequences, or a column of them. An array, or a list of numbers, is a sequence of rows; each
+        further list below the outermost adds a level."""
         return LoDTensor(*host.flatten_sequences(nested), requires_grad=requires_grad, device=device)
 
     @staticmethod
@@ -105,16 +121,18 @@ class LoDTensor:
     @staticmethod
     def from_padded(array: Any, lengths: Any, *, requires_grad: bool = False, device: str | None = None) -> LoDTensor:
         """From `[sequences, padded length, ...]`, keeping `array[i, :lengths[i]]`."""
-        rows = host.unpad(host.as_array(array), lengths)
-        return LoDTensor(rows, lengths if len(lengths) else [[]], requires_grad=requires_grad, device=device)
+        levels = lod.integer_levels("lengths", lengths) or [np.empty(0, np.int64)]
+        rows = host.unpad(array, levels[-1])
+        return LoDTensor(rows, levels, requires_grad=requires_grad, device=device)
 
     @staticmethod
     def from_dlpack(array: Any, lengths: Any = None, *, requires_grad: bool = False) -> LoDTensor:
         """From any library's array `[rows, ...]`, on the CPU or a GPU. It stays there, uncopied if it is contiguous."""
-        backend = backend_for(host.dlpack_device(array))
+        foreign.refuse_masked(array)
+        backend = backend_for(foreign.dlpack_device(array))
         host.as_dtype((data := backend.from_dlpack(array)).dtype)
         x = LoDTensor._wrap(backend, data, lod.from_lengths(lengths, data.shape))
-        x.requires_grad = requires_grad
+        x._memory, x.requires_grad = OUTSIDE, requires_grad
         return x
 
     @property
@@ -138,12 +156,15 @@ class LoDTensor:
         return self._backend.name
 
     def numpy(self) -> np.ndarray:
-        """All the rows as one array, which on the CPU shares the tensor's memory and is otherwise a copy."""
-        return self._backend.to_host(self._data)
+        """All the rows as one array. On the CPU it shares the tensor's memory, unless gradients depend on that: then
+        it is a read-only copy. From another device it is a copy."""
+        if isinstance(self._data, np.ndarray) and not self._memory.release():
+            return self._memory.read_only_copy(self._data)
+        return self._host()
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        array = self.numpy()
+        array = self._host()
         if array.size != 1:
             raise bad_value(f"a tensor of shape {self.shape} is not a single number; reduce it, or use .numpy().")
         return array.item()
@@ -177,7 +198,7 @@ class LoDTensor:
         source = self._backend
         if backend is source:
             return self
-        y = self._wrap(backend, backend.from_host(self.numpy()), self._lod)
+        y = self._wrap(backend, backend.from_host(self._host()), self._lod)
         if mode.recording and self._edge is not None:
             (y,) = tape.record("to", lambda dy: [dy._moved(source)], [self], [y])
         return y
@@ -226,7 +247,7 @@ class LoDTensor:
                 raise bad_value(f"{what}: the LoD must be this tensor's, but {problem}.")
             if (value._backend, value._dtype, value._shape) == (self._backend, self._dtype, self._shape):
                 return self._wrap(self._backend, self._backend.broadcast(value._data, self._shape))
-        array = np.asarray(value)
+        array = value._host() if isinstance(value, LoDTensor) else foreign.as_numpy(value)
         if array.shape != self.shape:
             raise bad_value(f"{what}: expected an array of shape {self.shape}, but got {array.shape}.")
         if array.dtype.kind not in "biuf":
@@ -278,10 +299,19 @@ class LoDTensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False and self.device != "cpu":
             raise bad_value(f"a tensor on {self.device!r} cannot become a NumPy array without a copy.")
-        return np.array(self.numpy(), dtype, copy=copy)
+        return np.array(self._host() if copy else self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._backend.to_dlpack(self._data).__dlpack__(**options)
+        """PyTorch and CuPy write to whatever they are given, so memory that must not change goes out as a copy."""
+        data = self._data
+        read_only = isinstance(data, np.ndarray) and not data.flags.writeable
+        if not options.get("copy") and (read_only or not self._memory.release()):
+            if options.get("copy") is False:
+                raise BufferError("this tensor is read-only, or gradients depend on it, so DLPack must copy it.")
+            data = self._backend.broadcast(data, self._shape)
+            if options.get("max_version"):  # DLPack before 1.0 has no such flag, and NumPy would refuse
+                sharing.read_only(data)
+        return self._backend.to_dlpack(data).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._backend.to_dlpack(self._data).__dlpack_device__()
@@ -293,7 +323,7 @@ class LoDTensor:
         levels = ", ".join(host.abridged(level.lengths) for level in self._levels())
         lengths = f", lengths=[{levels}]" if levels else ""
         device = "" if self.device == "cpu" else f", device={self.device!r}"
-        values = host.abridged(self.numpy())
+        values = host.abridged(self._host())
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}{device}{lengths},\n{values})"
 
 
@@ -315,4 +345,6 @@ def constant(value: Any, dtype: np.dtype, like: LoDTensor) -> LoDTensor:
 @cache
 def zero(dtype: np.dtype, backend: Backend) -> LoDTensor:
     """Always the same 0-d tensor, so that a memory that starts from it can be recognised and cleared quickly."""
-    return LoDTensor._wrap(backend, backend.from_host(np.zeros((), dtype)))
+    x = LoDTensor._wrap(backend, backend.from_host(np.zeros((), dtype)))
+    x._memory.guarded = True
+    return x

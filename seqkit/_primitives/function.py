@@ -1,5 +1,6 @@
 """Users' own ops, written on raw arrays."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels.backend import Backend, Shape
+from seqkit_kernels.backend import Array, Backend, Shape
 
-from .._core import host, tape
+from .._core import host, sharing, tape
 from .._core.errors import bad_type, bad_value
 from .._core.mode import mode
 from .._core.op import Gradients, Op, Spec, apply, common_backend
@@ -32,8 +33,19 @@ class Context:
         return [structure.lengths() if structure else [] for structure in self._lods]
 
     def save(self, *values: Any) -> None:
-        """Keep `values` for `backward`, as `ctx.saved`."""
+        """Keep `values` for `backward`, as `ctx.saved`. It gets arrays as they are when `forward` returns."""
         self.saved = values
+
+    def _copy_arrays(self, inputs: Sequence[Array]) -> None:
+        """Any but the `inputs`, which are safe already, may be a buffer that the function or its caller refills."""
+
+        def private(value: object) -> object:
+            if type(value) is tuple:
+                return tuple(map(private, value))
+            is_array = isinstance(value, np.ndarray | type(inputs[0]))
+            return copy.copy(value) if is_array and all(value is not x for x in inputs) else value
+
+        vars(self).update({name: private(value) for name, value in vars(self).items()})
 
 
 class Function:
@@ -87,8 +99,14 @@ def _several(result: Any) -> list[Any]:
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
-def _native(x: LoDTensor) -> Any:
+def _native(x: LoDTensor) -> Array:
     return x._backend.to_native(x._data)
+
+
+def _protected(x: LoDTensor) -> Array:
+    """NumPy's array is read-only. CuPy's cannot be, so it is a copy."""
+    array = _native(x)
+    return array if isinstance(array, np.ndarray) else array.copy()
 
 
 def _tensor(backend: Backend, value: Any, structure: Any = None) -> LoDTensor:
@@ -96,7 +114,9 @@ def _tensor(backend: Backend, value: Any, structure: Any = None) -> LoDTensor:
     if data is None:
         data = backend.from_host(host.as_array(value))
     host.as_dtype(data.dtype)
-    return LoDTensor._wrap(backend, data, structure)
+    x = LoDTensor._wrap(backend, data, structure)
+    x._memory = sharing.from_host(data)
+    return x
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +148,9 @@ class CallFunction(Op):
     def run(self, *inputs: LoDTensor) -> list[LoDTensor]:
         ctx, (rows, structure) = Context(inputs), self._output_lod(inputs)
         backend = common_backend(self, inputs)
-        outputs = [_tensor(backend, y, structure) for y in _several(self.function.forward(ctx, *map(_native, inputs)))]
+        recording = mode.recording and any(x.requires_grad for x in inputs)
+        arrays = list(map(_protected if recording else _native, inputs))
+        outputs = [_tensor(backend, y, structure) for y in _several(self.function.forward(ctx, *arrays))]
         got = [(y.shape, y.dtype) for y in outputs]
         if self.rows_from is not None and got != (expected := [spec[:2] for spec in self.infer(*inputs)]):
             raise bad_value(
@@ -140,14 +162,16 @@ class CallFunction(Op):
                 f"{self.name}.forward must return {rows} rows, but the shapes are {[y.shape for y in outputs]}. "
                 "Set per_sequence = True on the class for one row per sequence."
             )
-        if mode.recording and any(x.requires_grad for x in inputs):
-            return tape.record(self.name, partial(self._gradients, ctx, inputs, got), inputs, outputs)
-        return outputs
+        if not recording:
+            return outputs
+        ctx._copy_arrays(arrays)
+        outputs = [y._for_backward() for y in outputs]
+        return tape.record(self.name, partial(self._gradients, ctx, inputs, got), inputs, outputs)
 
     def _gradients(self, ctx: Context, inputs: Sequence[LoDTensor], outputs: Any, *dys: LoDTensor | None) -> Gradients:
         backend = inputs[0]._backend
         filled = [_tensor(backend, np.zeros(*y)) if dy is None else dy for dy, y in zip(dys, outputs, strict=True)]
-        gradients = _several(self.function.backward(ctx, *map(_native, filled)))
+        gradients = _several(self.function.backward(ctx, *map(_protected, filled)))
         if len(gradients) != len(inputs):
             raise bad_value(f"{self.name}.backward returned {len(gradients)} gradients for {len(inputs)} inputs.")
         return [

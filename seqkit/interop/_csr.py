@@ -43,7 +43,7 @@ def to_csr(ids: LoDTensor, values: LoDTensor | None = None, *, columns: int | No
         raise bad_value(f"to_csr: ids and values must be [T] or [T, 1], not {ids.shape} and {values.shape}.")
     if values._lod and (problem := lod.difference(ids._levels(), values._levels())):
         raise bad_value(f"to_csr: ids and values must have one LoD, but {problem}.")
-    width = int(ids.numpy().max(initial=-1)) + 1 if columns is None else whole_number("to_csr", "columns", columns, 0)
-    indices, level = checked_ids("to_csr", ids, width).numpy().ravel(), ids._levels()[-1]
+    width = int(ids._host().max(initial=-1)) + 1 if columns is None else whole_number("to_csr", "columns", columns, 0)
+    indices, level = checked_ids("to_csr", ids, width)._host().ravel(), ids._levels()[-1]
     # SciPy sorts and merges entries in place, even when it only reads, so it must not have a tensor's memory.
-    return sparse.csr_array((values.numpy().ravel(), indices, level.offsets), (level.count, width), copy=True)
+    return sparse.csr_array((values._host().ravel(), indices, level.offsets), (level.count, width), copy=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from seqkit import nn, ops
+from seqkit import ops
 from seqkit_kernels.cpu.threads import Pool
 from seqkit_kernels.cuda.device import Kernel
 
@@ -114,10 +114,3 @@ def test_no_result_shares_memory_with_a_lod():
         result.numpy()[...] = 10**9
     assert (x.recursive_sequence_lengths(), ops.sequence_reverse(x).shape) == ([[1, 3]], (4, 1))
     assert x._lod.levels[0].positions.tolist() == [0, 0, 1, 2]
-
-
-def test_ids_that_change_before_the_backward_pass_are_checked_again():
-    y = nn.Embedding(3, 2)(ids := np.arange(3))
-    ids[1] = 10**9
-    with pytest.raises(IndexError, match="changed"):
-        ops.sum(y).backward()
