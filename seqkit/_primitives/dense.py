@@ -84,9 +84,9 @@ def as_tensor(name: str, x: Any, peers: Sequence[Any] = ()) -> LoDTensor:
     """An array or number goes to the device of the first tensor among `peers`."""
     if isinstance(x, LoDTensor):
         return x
-    if not isinstance(x, np.ndarray | np.generic | list | tuple | int | float):
+    if not (hasattr(x, "__array__") or isinstance(x, list | tuple | int | float)):
         raise bad_type(
-            f"{name}: expected a LoDTensor, a NumPy array or a number, not {type(x).__name__}. "
+            f"{name}: expected a LoDTensor, an array or a number, not {type(x).__name__}. "
             "Make a tensor with sk.LoDTensor(data, lengths)."
         )
     return LoDTensor(x, device=next((peer.device for peer in peers if isinstance(peer, LoDTensor)), None))
@@ -148,6 +148,7 @@ multiply = Map("multiply", lambda a, b: a * b, lambda dy, y, a, b: dy * b, lambd
 @dataclass(frozen=True)
 class Detach(Op):
     differentiable = False
+    gives_view = True
 
     def infer(self, x: LoDTensor) -> Spec:
         return spec_of(x)
@@ -161,6 +162,7 @@ class Reshape(Op):
     """The LoD stays if the number of rows does."""
 
     shape: Shape
+    gives_view = True
 
     def infer(self, x: LoDTensor) -> Spec:
         shape = rules.with_rows(self.shape, x)

@@ -27,6 +27,7 @@ class CheckIds(Op):
     who: str
     bound: int
     differentiable = False
+    gives_view = True
     name = "id check"
 
     def infer(self, ids: LoDTensor) -> Spec:

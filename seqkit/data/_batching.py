@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import seeding
+from .._core import foreign, seeding
 from .._core.arguments import whole_number
 from .._core.errors import bad_value
 from .._core.tensor import LoDTensor
@@ -49,7 +49,7 @@ def batches(
 def rows_of(who: str, lengths: Any) -> np.ndarray:
     """The number of rows in each sequence, from a list of them or from a tensor's LoD."""
     if not (isinstance(lengths, LoDTensor) and lengths._lod):
-        lengths = np.asarray(lengths)
+        lengths = foreign.as_numpy(lengths)
         if lengths.ndim != 1:
             raise bad_value(
                 f"{who}: lengths must be a flat list with one number for each sequence, not of shape {lengths.shape}."

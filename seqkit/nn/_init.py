@@ -8,6 +8,7 @@ import numpy as np
 
 from seqkit_kernels.backend import Shape
 
+from .._core import foreign
 from .._core.arguments import one_of
 from .._core.errors import bad_value
 from .._core.seeding import weight_generator
@@ -42,7 +43,7 @@ _NAMED: dict[str, Callable[[Shape], np.ndarray]] = {
 def initial_values(who: str, init: Any, shape: Shape) -> np.ndarray:
     if isinstance(init, str):
         init = _NAMED[one_of(who, "init", init, _NAMED)]
-    values = np.asarray(init(shape) if callable(init) else init)
+    values = foreign.as_numpy(init(shape) if callable(init) else init)
     if values.shape not in (shape, ()):
         raise bad_value(f"{who}: init gives shape {values.shape}, but the parameter has shape {shape}.")
     return np.broadcast_to(values, shape)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import lod
+from .._core import foreign, lod
 from .._core.arguments import axis_of, whole_number
 from .._core.errors import bad_index, bad_type, bad_value
 from .._core.op import apply
@@ -71,7 +71,7 @@ def _positions(index: Any, size: int) -> np.ndarray:
     """The int64 positions that a number, slice, list or mask selects among `size`."""
     if isinstance(index, slice):
         return np.arange(*index.indices(size), dtype=np.int64)
-    chosen = np.asarray(index)
+    chosen = foreign.as_numpy(index)
     if chosen.dtype == bool and chosen.shape in ((size,), (size, 1)):
         return np.flatnonzero(chosen)
     if chosen.dtype == bool:
