@@ -1,5 +1,6 @@
 """Update rules, each one formula that runs as a single pass over a parameter and its state."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,9 +96,14 @@ class Optimizer:
         self._model.zero_grad()
 
 
+def _if_finite(p: Expr, then: Expr, otherwise: Expr | float) -> Expr:
+    """An infinite entry, such as a move that a CRF forbids, is a constant. Even a decay of 0 would make it NaN."""
+    return f.select(abs(p) < math.inf, then, otherwise)
+
+
 def _sgd(p: Expr, g: Expr, velocity: Expr, lr: Expr, momentum: Expr, decay: Expr) -> tuple[Expr, Expr]:
-    velocity = momentum * velocity + (g + decay * p)
-    return p - lr * velocity, velocity
+    velocity = momentum * velocity + _if_finite(p, g + decay * p, 0.0)
+    return _if_finite(p, p - lr * velocity, p), velocity
 
 
 class SGD(Optimizer):
@@ -120,9 +126,9 @@ class SGD(Optimizer):
 def _adam(
     p: Expr, g: Expr, m: Expr, v: Expr, a: Expr, b: Expr, size: Expr, unbias: Expr, eps: Expr, l2: Expr, keep: Expr
 ) -> tuple[Expr, Expr, Expr]:
-    g = g + l2 * p
+    g = _if_finite(p, g + l2 * p, 0.0)
     m, v = m + a * (g - m), (1 - b) * v + b * g * g
-    return keep * p - size * m / (f.sqrt(v) * unbias + eps), m, v
+    return _if_finite(p, keep * p - size * m / (f.sqrt(v) * unbias + eps), p), m, v
 
 
 class Adam(Optimizer):

@@ -144,3 +144,39 @@ def test_a_copy_keeps_its_moments(twin, device):
 
     step(*(original := (weight := nn.Parameter([1.0, -2.0], device=device), optim.Adam(weight, lr=0.5))))
     assert step(*twin(original)) == step(*original)
+
+
+EXTREME_RULES = [("AdamW", {"lr": 1.0, "weight_decay": 1.0}), ("AdamW", {"lr": 1.0, "weight_decay": 1.5})]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("name", "options"), RULES + EXTREME_RULES, ids=str)
+def test_an_infinite_entry_is_a_constant_that_leaves_no_trace(name, options, dtype, device):
+    mixed, finite = (nn.Parameter(dtype(values), device=device) for values in ([2, -np.inf, np.inf], [2, 5, 5]))
+    optimizer = getattr(optim, name)([mixed, finite], **options)
+    for _ in range(3):
+        mixed.grad, finite.grad = [1, 0, np.nan], [1, 0, 0]
+        optimizer.step()
+    assert mixed.numpy().tolist() == [finite.numpy()[0], -np.inf, np.inf]
+    mixed.assign([0, 0, 0])
+    mixed.grad = [0, 0, 0]
+    optimizer.step()
+    assert mixed.numpy()[1:].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(("name", "options"), RULES, ids=str)
+def test_a_crf_trains_with_forbidden_moves_and_clipping(name, options, device, rng):
+    x = sk.LoDTensor(rng.standard_normal((4, 3), np.float32), [4], device=device)
+    tags = sk.LoDTensor([1, 2, 0, 0], [4], device=device)
+    crf, forbidden = nn.CRF().setup(x), np.zeros((5, 3), bool)
+    forbidden[0, 2] = forbidden[1, 1] = forbidden[2, 2] = True  # a start, a stop and a move
+    crf.transition.assign(np.where(forbidden, -np.inf, 0))
+    optimizer, first_loss = getattr(optim, name)(crf, **options), crf(x, tags).item()
+    for _ in range(3):
+        optimizer.zero_grad()
+        crf(x, tags).backward()
+        assert np.isfinite(optim.clip_grad_norm(crf, 0.5).item())
+        optimizer.step()
+    scores = crf.transition.numpy()
+    assert (scores[forbidden] == -np.inf).all() and np.isfinite(scores[~forbidden]).all()
+    assert crf(x, tags).item() < first_loss
