@@ -52,7 +52,7 @@ EAGER = {
     "weight too early": (lambda: nn.Dense(2).weight, AttributeError, "no 'weight'", "layer.setup"),
     "forward called": (lambda: nn.Dense(2).forward(X), AttributeError, "makes its parameters", "layer(x)"),
     "parameter in forward": (lambda: Remaker()(lambda m: m.add_parameter("w", 2)), ValueError, "already", "build()"),
-    "parameters too early": (lambda: optim.Adam(nn.Dense(2).parameters()), ValueError, "empty", "layer itself"),
+    "parameters too early": (lambda: optim.Adam([*nn.Dense(2).parameters()]), ValueError, "empty", "layer itself"),
     "update by hand": (lambda: operator.isub(p := trained(), p.grad), ValueError, "in place", "no_grad"),
     "one-hot labels": (lambda: ops.cross_entropy(X, X), ValueError, "[5, 3] and [5, 3]", "class numbers"),
     "label per sequence": (lambda: ops.cross_entropy(X, [0, 1]), ValueError, "[5, 3] and [2]", "sequence_pool"),

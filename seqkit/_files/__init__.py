@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._core.errors import bad_type, bad_value
+from ..optim._schedules import Schedule
 from . import checkpoint, container, tensors
 from .atomic import PathLike, checked_path
 
@@ -15,25 +16,37 @@ def save(path: PathLike, model: Any, optimizer: Any = None) -> None:
     """
     path = checked_path("save", path)
     if not tensors.is_data(model):
-        container.write(path, checkpoint.capture("save", model, optimizer))
+        if not (contents := checkpoint.describe("save", model, optimizer)).arrays:
+            raise bad_value(
+                "save: the model has no parameters, so the file would hold nothing. A layer makes them at its first "
+                "call, so call the model or its setup() first."
+            )
+        container.write(path, contents)
     elif optimizer is None:
         container.write(path, tensors.capture(model))
     else:
         raise bad_type("save: an optimiser is saved with its model, not with LoDTensors.")
 
 
-def load(path: PathLike, model: Any = None, optimizer: Any = None, strict: bool = True) -> Any:
-    """Restore `model`, `optimizer` and the random state from a checkpoint, all or nothing.
+def load(
+    path: PathLike, model: Any = None, optimizer: Any = None, strict: bool = True, *, lr: float | Schedule | None = None
+) -> Any:
+    """Restore `model` from a checkpoint, all or nothing. With `optimizer`, resume that and the random state too.
 
-    The model need not have been called yet. Without `strict`, what only the file or only the model has is skipped.
+    The model need not have been called yet. Without `strict`, what only the file or only the model has is skipped,
+    and the architecture may differ. Returns those as `missing`, `unexpected` and `different`, three lists.
+    The optimiser must have a schedule if the saved one did, and the same; or `lr` gives a new rate or schedule.
     With no `model`, returns the LoDTensor or the dict of them that was saved, on the CPU.
     """
     path = checked_path("load", path)
+    if lr is not None and optimizer is None:
+        raise bad_type("load: lr is the rate at which an optimiser resumes; pass the optimiser too.")
     who, contents = f"load({str(path)!r})", container.read(path)
     if contents.kind == checkpoint.KIND:
         if model is None:
             raise bad_value(f"{who}: this is a checkpoint; pass the model to load it into, as in load(path, model).")
-        return checkpoint.restore(who, contents, model, optimizer, strict)
+        resuming = optimizer is not None and "optimizer" in contents.header
+        return checkpoint.restore(who, contents, model, optimizer, strict, lr, resume_random=resuming)
     if model is not None or optimizer is not None:
         raise bad_value(f"{who}: this file holds LoDTensors, not a model; read them with x = load(path).")
     return tensors.restore(who, contents)

@@ -3,8 +3,10 @@
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .._core.errors import bad_type, bad_value
 
@@ -18,7 +20,13 @@ def checked_path(who: str, path: Any) -> Path:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """A link keeps pointing at the file, and the file keeps its permissions."""
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` at the end. Links keep pointing at it, and permissions stay."""
     target = path.resolve()
     partial = target.parent / f".seqkit-{uuid.uuid4().hex}.partial"
     try:
@@ -27,7 +35,7 @@ def replace_file(path: Path, content: bytes) -> None:
         with partial.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, partial)
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())  # or a power cut could keep the new name without the new bytes
         partial.replace(target)

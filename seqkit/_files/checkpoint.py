@@ -4,6 +4,7 @@ The header keeps the shapes that each layer was built for. A model that has not 
 file that does not fit it is refused at once, and not at its first call.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,14 @@ import numpy as np
 from .._core import seeding
 from .._core.arguments import whole_number
 from .._core.errors import bad_value, cause
-from ..nn._layer import Layer, members_of, owner_of, unchanged_on_error
+from ..nn import _turns, _values
+from ..nn._layer import Group, Layer, members_of
+from ..nn._members import owner_of, unchanged_on_error
+from ..nn._values import Skipped
+from ..optim._schedules import Schedule
+from . import architecture
 from . import optimizer as optimizers
-from .container import Contents, parsing
+from .container import Contents, Values, parsing
 
 KIND = "checkpoint"
 
@@ -21,40 +27,79 @@ _Shapes = dict[str, tuple[Any, ...] | None]
 """For each layer of the saved model, its sample shapes; None if it had not been built."""
 
 
-def capture(who: str, model: Any, optimizer: Any) -> Contents:
+def _whole(who: str, model: Any) -> Layer:
+    """As one layer, of which nothing lacks a lasting name."""
     model = members_of(who, model)
+    model._all_parameters(who, afresh=True)
+    if isinstance(model, Group) and any(listed._has_grown for listed in model._growing):
+        raise bad_value(
+            f"{who}: this list is from parameters() before all of them were made, so its order is not the model's. "
+            "Pass the layer itself."
+        )
+    return model
+
+
+def describe(who: str, model: Any, optimizer: Any) -> Contents:
+    """With no copy of any values, which stay on their devices."""
+    model = _whole(who, model)
     shapes = {name: layer._input_shapes for name, layer in model._layers().items()}
-    header: dict[str, Any] = {"layers": shapes, "random": seeding.states()}
-    arrays = model.state_dict()
+    header: dict[str, Any] = {"layers": shapes, "architecture": architecture.capture(model), "random": seeding.states()}
+    parameters = model._named_parameters()
+    arrays: dict[str, Values] = {name: p._alias(None, None) for name, p in parameters.items()}
+    arrays |= _values.waiting_in(model)
     if optimizer is not None:
-        header["optimizer"], moments = optimizers.capture(who, optimizer, model._named_parameters())
+        header["optimizer"], moments = optimizers.capture(who, optimizer, parameters)
         arrays |= moments
     return Contents(KIND, header, arrays)
 
 
-def restore(who: str, contents: Contents, model: Any, optimizer: Any, strict: bool) -> None:
-    model = members_of(who, model)
+def capture(who: str, model: Any, optimizer: Any) -> Contents:
+    """On the host, as if read from a file."""
+    contents = describe(who, model, optimizer)
+    return contents._replace(arrays={name: np.asarray(values) for name, values in contents.arrays.items()})
+
+
+def restore(
+    who: str,
+    contents: Contents,
+    model: Any,
+    optimizer: Any,
+    strict: bool,
+    lr: float | Schedule | None = None,
+    resume_random: bool = True,
+) -> Skipped:
+    model = _whole(who, model)
     state = {name: array for name, array in contents.arrays.items() if not name.startswith(optimizers.PREFIX)}
     with parsing(who):
         shapes = {name: None if each is None else _tuples(each) for name, each in contents.header["layers"].items()}
         streams = seeding.streams_from(contents.header["random"])
-    before = seeding.streams_from(seeding.states())
+    before, existing = seeding.streams_from(seeding.states()), model._named_parameters()
     try:
-        with unchanged_on_error(model._layers().values()):
+        with _turns.building, unchanged_on_error(model._layers().values()):
             _build(who, model, shapes, state, strict)
-            _check_fit(who, model, shapes, state, strict)
-            parameters = model._named_parameters()
-            finish = None if optimizer is None else optimizers.prepare(who, contents, optimizer, parameters, strict)
-            model.load_state_dict(state, strict)
+            ours, parameters = architecture.capture(model), model._named_parameters()
+            with parsing(who):
+                different = architecture.differences(contents.header.get("architecture", {}), ours)
+            skipped = _checked_fit(who, model, shapes, state, different, strict)
+            if optimizer is not None:
+                resume, of_optimizer = optimizers.prepare(who, contents, optimizer, parameters, strict, lr)
+            for name in skipped.unexpected:
+                del state[name]
+            _values.load(who, model, state, strict)
     except BaseException:
         seeding.resume(before)  # building drew initial weights
         raise
     for layer in model._layers().values():
         if layer._loaded_strictly and not layer._loaded:  # the saved model had yet to use it too
             layer._loaded_strictly = False
-    if finish:
-        finish()
-    seeding.resume(streams)
+    if optimizer is not None:
+        resume()
+        skipped = Skipped(*(a + b for a, b in zip(skipped, of_optimizer, strict=True)))
+    if resume_random:
+        seeding.resume(streams)
+    elif parameters.keys() - existing.keys() <= state.keys():  # none of the draws is in use, so they may be made again
+        seeding.resume(before)
+    return skipped
 
 
 def _tuples(shapes: Any) -> Any:
@@ -63,8 +108,8 @@ def _tuples(shapes: Any) -> Any:
     return whole_number("a shape", "each size", shapes, least=0)
 
 
-def _build(who: str, model: Layer, shapes: _Shapes, state: dict[str, np.ndarray], strict: bool) -> None:
-    """Without `strict`, only the layers that the file has values for. Building one may make further layers."""
+def _build(who: str, model: Layer, shapes: _Shapes, state: Mapping[str, np.ndarray], strict: bool) -> None:
+    """Without `strict`, only the layers that the file has values for. Building one may make or build others."""
     existing = model._named_parameters()
     while True:
         layers = model._layers()
@@ -74,7 +119,8 @@ def _build(who: str, model: Layer, shapes: _Shapes, state: dict[str, np.ndarray]
             break
         for name, layer in ready:
             try:
-                layer._build(shapes[name] or ())
+                if layer._has_yet_to_build():
+                    layer._build(shapes[name] or ())
             except (TypeError, ValueError) as error:
                 raise bad_value(
                     f"{who}: it does not fit the layer {name or type(layer).__name__!r}: {cause(error)}"
@@ -84,16 +130,26 @@ def _build(who: str, model: Layer, shapes: _Shapes, state: dict[str, np.ndarray]
             parameter._convert(parameter._backend, np.result_type(state[name], parameter.dtype))
 
 
-def _check_fit(who: str, model: Layer, shapes: _Shapes, state: dict[str, np.ndarray], strict: bool) -> None:
+def _checked_fit(
+    who: str, model: Layer, shapes: _Shapes, state: Mapping[str, np.ndarray], different: list[str], strict: bool
+) -> Skipped:
     parameters, layers = model._named_parameters(), model._layers()
     for name, parameter in parameters.items():
         if name in state and state[name].shape != parameter.shape:
             raise bad_value(f"{who}: {name} has shape {state[name].shape} there, but {parameter.shape} in the model.")
     unbuilt = [name for name, layer in layers.items() if layer._has_yet_to_build()]
-    missing = [name for name in parameters if name not in state] + [name for name in unbuilt if name not in shapes]
-    unexpected = [name for name in state if name not in parameters and owner_of(name, layers) not in unbuilt]
+    waiting = {name for name in unbuilt if name in shapes and shapes[name] is None}  # as they were when saved
+    missing = [name for name in parameters if name not in state] + [name for name in unbuilt if name not in waiting]
+    unexpected = [name for name in state if name not in parameters and owner_of(name, layers) not in waiting]
     if strict and (missing or unexpected):
         raise bad_value(
             f"{who}: it does not fit the model. Missing from the file: {missing}; unexpected in it: {unexpected}. "
             "strict=False skips them."
         )
+    if strict and different:
+        raise bad_value(
+            f"{who}: it is from another architecture: {'; '.join(different)}. strict=False loads the values anyway."
+        )
+    if not strict and len(unexpected) == len(state):
+        raise _values.nothing_matches(who, unexpected, missing)
+    return Skipped(missing, unexpected, different)

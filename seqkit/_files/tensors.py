@@ -5,7 +5,7 @@ from typing import Any
 from .._core.errors import bad_type
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
-from .container import Contents, parsing
+from .container import Contents, Values, parsing
 
 _ONE, _SEVERAL = "tensor", "tensors"
 
@@ -17,11 +17,12 @@ def is_data(value: Any) -> bool:
 
 
 def capture(data: LoDTensor | dict[str, LoDTensor]) -> Contents:
-    depths, arrays = {}, {}
+    depths: dict[str, int] = {}
+    arrays: dict[str, Values] = {}
     for name, x in data.items() if isinstance(data, dict) else [("x", data)]:
         if not isinstance(name, str) or not isinstance(x, LoDTensor):
             raise bad_type(f"save: a dict of data maps strings to LoDTensors, not {name!r} to a {type(x).__name__}.")
-        depths[name], arrays[f"{name}.rows"] = len(x._levels()), x.numpy()
+        depths[name], arrays[f"{name}.rows"] = len(x._levels()), x
         arrays |= {f"{name}.lengths.{i}": level.lengths for i, level in enumerate(x._levels())}
     return Contents(_SEVERAL if isinstance(data, dict) else _ONE, {"levels": depths}, arrays)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -19,16 +18,19 @@ from .._core.mode import mode, using
 from .._core.nested import tensors_in
 from .._core.parameter import Parameter, Statistic
 from .._core.tensor import LoDTensor
-from . import _samples
+from . import _samples, _turns, _values
+from ._hidden import hidden_without_values, refuse_hidden
 from ._init import initial_values
+from ._listing import ParameterList
+from ._members import Found, Holder, items_of, owner_of, search, unchanged_on_error
 from ._summary import tabulate
 
 
-class Layer:
+class Layer(Holder):
     """A function with parameters, which learns their sizes from its first inputs.
 
     Subclass it and write `forward`. Make parameters in `build`, with `add_parameter`. Sublayers and parameters
-    are found in attributes, and in lists, tuples and dicts there.
+    are found in attributes, and in the lists, tuples, dicts, deques, namespaces and dataclasses there.
     """
 
     training = True
@@ -46,9 +48,17 @@ class Layer:
     _frozen = False
     _loaded: Mapping[str, np.ndarray] = {}  # values from `load_state_dict` for what `build` has yet to make
     _loaded_strictly = False  # whether those must be exactly what it makes
+    _loaded_must_match = False  # whether they are all that a loading without `strict` may have matched
+    _loaded_early: tuple[str, ...] = ()  # parameters that were loaded before `build`, which may initialise them
+    _cleared: tuple[int, bool] | None = None  # what the last search for hidden layers found; see `_hidden`
     _revision = 0  # counts changes to the layer's settings, after which a traced cell is out of date
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | Layer | None):
+            raise bad_type(
+                f"{type(self).__name__}.{name} is a parameter, and a {type(value).__name__} in its place would be "
+                f"neither trained nor saved. Change its values with .{name}.assign(values), or give an nn.Parameter."
+            )
         super().__setattr__(name, value)
         if name != "training":
             vars(self)["_revision"] = self._revision + 1
@@ -76,42 +86,38 @@ class Layer:
         return _samples.as_inputs(inputs, self._device)
 
     def _prepare_for(self, inputs: Sequence[Any]) -> None:
-        with unchanged_on_error([self]):
-            for x in sorted(tensors_in(inputs), key=lambda x: x.dtype.kind != "f")[:1]:
-                self._device = self._device or x.device
-                self._dtype = x.dtype if self._dtype is None and x.dtype.kind == "f" else self._dtype
-            if self._input_shapes is None:
-                self._build(_samples.shapes_of(inputs))
-            else:
-                added = [vars(self).get(name) for name in self._added]
-                _convert([p for p in added if isinstance(p, Parameter) and not p._lender], self._device, self._dtype)
-        self._called = True
+        with _turns.building:
+            if self._called:  # by another thread, while this one waited
+                return
+            with unchanged_on_error(self._layers().values() if self._has_yet_to_build() else [self]):
+                for x in sorted(tensors_in(inputs), key=lambda x: x.dtype.kind != "f")[:1]:
+                    self._device = self._device or x.device
+                    self._dtype = x.dtype if self._dtype is None and x.dtype.kind == "f" else self._dtype
+                if self._input_shapes is None:
+                    self._build(_samples.shapes_of(inputs))
+                else:
+                    added = [p for name in self._added if isinstance(p := vars(self).get(name), Parameter)]
+                    _convert([p for p in added if not p._lender], self._device, self._dtype)
+            self._called = True
 
     def _build(self, shapes: tuple[Any, ...]) -> None:
-        known = {id(layer) for layer in self._layers().values()}
+        layers = self._layers()
+        known, delivery = set(map(id, layers.values())), _values.Delivery(layers)
         with using(trace=None):
-            self.build(*shapes)
-        self._pass_settings({name: layer for name, layer in self._layers().items() if id(layer) not in known})
+            _turns.run_build(lambda: self.build(*shapes))
+        new = {name: layer for name, layer in self._layers().items() if id(layer) not in known}
+        made = {name: layer for name, layer in new.items() if not any(name.startswith(f"{outer}.") for outer in new)}
+        for layer in made.values():  # they missed every `to`, `eval` and `freeze` before now
+            layer.to(self._device, self._dtype)
+            layer.train(self.training and layer.training)
+            if self._frozen:
+                layer.freeze()
+        delivery.finish(made)
         self._input_shapes = shapes
 
     def _has_yet_to_build(self) -> bool:
         """Whether this layer, apart from its sublayers, may still make parameters."""
         return self._input_shapes is None and self._makes_parameters and type(self).build is not Layer.build
-
-    def _pass_settings(self, made: dict[str, Layer]) -> None:
-        """Sublayers made in `build` missed every `to`, `freeze`, `eval` and `load_state_dict` before it."""
-        waiting, strict = dict(self._loaded), self._loaded_strictly
-        for name, layer in made.items():
-            if not any(name.startswith(f"{outer}.") for outer in made):
-                layer.to(self._device, self._dtype)
-                layer.train(self.training and layer.training)
-                if self._frozen:
-                    layer.freeze()
-                share = {key[len(name) + 1 :]: waiting.pop(key) for key in list(waiting) if key.startswith(f"{name}.")}
-                layer.load_state_dict(share, strict)
-        if waiting and strict:
-            raise bad_value(f"{type(self).__name__}: values were loaded for {list(waiting)}, which it lacks.")
-        self._loaded, self._loaded_strictly = {}, False
 
     def setup(self, *samples: Any) -> Self:
         """Make all parameters and set `output_shapes`, from a sample shape or an example tensor for each input.
@@ -121,13 +127,18 @@ class Layer:
         examples = [
             _samples.example_for(type(self).__name__, x, self._dtype or mode.float, self._device) for x in samples
         ]
-        modes = [(layer, layer.training) for layer in self._layers().values()]
-        try:
-            with using(trace=None, recording=False), seeding.keys_restored():
-                self.output_shapes = [y.shape[1:] for y in tensors_in(self.eval()(*examples))]
-        finally:
-            for layer, training in [*((layer, modes[0][1]) for layer in self._layers().values()), *modes]:
-                layer.training = training
+        with _turns.setting_up(self):  # or two threads would restore each other's modes
+            modes = [(layer, layer.training) for layer in self._with_modes()]
+            before = {id(layer): (layer._called, layer._device, layer._dtype) for layer in self._layers().values()}
+            try:
+                with using(trace=None, recording=False), seeding.keys_restored():
+                    self.output_shapes = [y.shape[1:] for y in tensors_in(self.eval()(*examples))]
+            finally:
+                for layer, training in [*((layer, modes[0][1]) for layer in self._with_modes()), *modes]:
+                    layer.training = training
+            if _turns.is_within_build():  # which knows only shapes, so real inputs still settle dtype and device
+                for layer in self._layers().values():
+                    layer._called, layer._device, layer._dtype = before.get(id(layer), (False, *before[id(self)][1:]))
         return self
 
     def add_parameter(self, name: str, shape: Sequence[int] | int, init: Any = "glorot") -> Parameter:
@@ -156,68 +167,71 @@ class Layer:
         setattr(self, name, parameter)
         return parameter
 
-    def _members(self) -> list[tuple[str, Layer | Parameter]]:
-        """Every parameter and sublayer once, under the first dotted name that leads to it."""
-        found: list[tuple[str, Layer | Parameter]] = []
-        _collect(_attributes(self), "", {id(self)}, found)
-        return found
+    def _search(self) -> Found:
+        return search(self)
 
     def _layers(self) -> dict[str, Layer]:
-        return {"": self} | {name: member for name, member in self._members() if isinstance(member, Layer)}
+        return {"": self} | {name: member for name, member in self._search().members if isinstance(member, Layer)}
+
+    def _with_modes(self) -> list[Layer]:
+        """With the layers that have no values, and so need no name, such as a Dropout that a function calls."""
+        found = self._search()
+        layers = [member for _, member in found.members if isinstance(member, Layer)]
+        return [self, *layers, *hidden_without_values(self, found)]
 
     def _named_parameters(self) -> dict[str, Parameter]:
         named: dict[str, Parameter] = {}
-        for name, member in self._members():
+        for name, member in self._search().members:
             if isinstance(member, Parameter) and named.setdefault(name, member) is not member:
                 raise bad_value(f"{type(self).__name__} has two parameters named {name!r}; change a dict's key.")
         return named
 
+    def _own_parameters(self) -> list[Parameter]:
+        """Those that this layer and its sublayers hold by name, whether or not they reach others."""
+        return _parameters_in(self._search())
+
+    def _all_parameters(self, who: str, afresh: bool = False) -> list[Parameter]:
+        """The same, for a use that must miss none."""
+        refuse_hidden(who, self, found := self._search(), afresh)
+        return _parameters_in(found)
+
+    def _unbuilt(self) -> list[Layer]:
+        return [layer for layer in self._layers().values() if layer._has_yet_to_build()]
+
     def parameters(self) -> list[Parameter]:
-        """Every parameter made so far, frozen or not, here and in sublayers. A shared one appears once."""
-        return [p for _, p in self._members() if isinstance(p, Parameter) and type(p) is not Statistic]
+        """Every parameter made so far, frozen or not, here and in sublayers. A shared one appears once.
+
+        An optimiser that is given this list also trains the parameters that are made later.
+        """
+        refuse_hidden(f"{type(self).__name__}.parameters", self, found := self._search())
+        layers = [self, *(member for _, member in found.members if isinstance(member, Layer))]
+        return ParameterList(_parameters_in(found), filter(Layer._has_yet_to_build, layers))
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of the values of every parameter and running statistic, by dotted name."""
-        waiting = {
-            f"{prefix}.{name}".lstrip("."): values
-            for prefix, layer in self._layers().items()
-            for name, values in layer._loaded.items()
+        refuse_hidden(f"{type(self).__name__}.state_dict", self, self._search(), afresh=True)
+        return {
+            name: np.array(values) for name, values in (self._named_parameters() | _values.waiting_in(self)).items()
         }
-        return {name: np.array(values) for name, values in (self._named_parameters() | waiting).items()}
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> _values.Skipped:
         """Take the values in `state`, all or none. A layer that is not set up yet keeps its share until it is.
 
         With `strict`, a name that is missing from `state`, or that the layer does not have, is an error:
-        now, or at set-up if it cannot be known sooner.
+        now, or at set-up if it cannot be known sooner. Without, those known now are returned, as `missing` and
+        `unexpected`, and it is an error only if no name matches.
         """
-        parameters, layers = self._named_parameters(), self._layers()
-        waiting: dict[str, dict[str, np.ndarray]] = {
-            n: {} for n, layer in layers.items() if layer._input_shapes is None
-        }
-        unknown, missing = [], [name for name in parameters if name not in state]
-        for name in (name for name in state if name not in parameters):
-            if layers[owner := owner_of(str(name), layers)]._has_yet_to_build():
-                waiting[owner][name.removeprefix(f"{owner}.")] = np.array(state[name])
-            else:
-                unknown.append(name)
-        if strict and (missing or unknown):
-            raise bad_value(f"load_state_dict: missing {missing}, unexpected {unknown}; strict=False skips them.")
-        ready = [(p, p._matching(f"load_state_dict, {n}", state[n])) for n, p in parameters.items() if n in state]
-        for parameter, values in ready:
-            parameter._replace(values._data)
-        for owner, share in waiting.items():
-            layer = layers[owner]
-            layer._loaded, layer._loaded_strictly = share if strict else {**layer._loaded, **share}, strict
+        refuse_hidden("load_state_dict", self, self._search(), afresh=True)
+        return _values.load("load_state_dict", self, state, strict)
 
     def zero_grad(self) -> None:
         """Forget every parameter's gradient."""
-        for parameter in self.parameters():
+        for parameter in self._own_parameters():
             parameter.grad = None
 
     def train(self, training: bool = True) -> Self:
         """Put this layer and its sublayers in training mode, in which dropout acts and BatchNorm uses the batch."""
-        for layer in self._layers().values():
+        for layer in self._with_modes():
             layer.training = training
         return self
 
@@ -236,7 +250,7 @@ class Layer:
     def _set_frozen(self, frozen: bool) -> Self:
         for layer in self._layers().values():
             vars(layer)["_frozen"] = frozen
-        for parameter in self.parameters():
+        for parameter in self._own_parameters():
             parameter.requires_grad = not frozen
         return self
 
@@ -252,32 +266,15 @@ class Layer:
     def summary(self) -> str:
         """Print, and return, a table of each layer's input shapes, output shapes and number of parameters."""
         rows = [
-            (name, type(layer).__name__, layer._input_shapes, layer.output_shapes, layer.parameters())
+            (name, type(layer).__name__, layer._input_shapes, layer.output_shapes, layer._own_parameters())
             for name, layer in self._layers().items()
         ]
         print(table := tabulate(rows))
         return table
 
 
-_HOLDERS = (Parameter, Layer, list, tuple, dict)
-_BOOKKEEPING = {"_added", "_input_shapes", "_loaded", "output_shapes"}
-
-
-def _attributes(layer: Layer) -> list[tuple[str, Any]]:
-    return [item for item in vars(layer).items() if isinstance(item[1], _HOLDERS) and item[0] not in _BOOKKEEPING]
-
-
-def _collect(items: Iterable[tuple[Any, Any]], prefix: str, seen: set[int], found: list[Any]) -> None:
-    for key, value in items:
-        if isinstance(value, _HOLDERS) and id(value) not in seen:
-            seen.add(id(value))
-            if isinstance(value, Parameter):
-                found.append((f"{prefix}{key}", value))
-            elif isinstance(value, Layer):
-                found.append((f"{prefix}{key}", value))
-                _collect(_attributes(value), f"{prefix}{key}.", seen, found)
-            else:
-                _collect(value.items() if isinstance(value, dict) else enumerate(value), f"{prefix}{key}.", seen, found)
+def _parameters_in(found: Found) -> list[Parameter]:
+    return [p for _, p in found.members if isinstance(p, Parameter) and type(p) is not Statistic]
 
 
 def _convert(parameters: Iterable[Parameter], device: str | None, dtype: np.dtype | None) -> None:
@@ -286,38 +283,40 @@ def _convert(parameters: Iterable[Parameter], device: str | None, dtype: np.dtyp
         parameter._convert(backend or parameter._backend, parameter.dtype if dtype is None else dtype)
 
 
-def owner_of(name: str, layers: Iterable[str]) -> str:
-    """Of these dotted names of layers, the innermost that leads to `name`."""
-    return max((prefix for prefix in layers if not prefix or name.startswith(f"{prefix}.")), key=len)
+class Group(Layer):
+    """Parameters and layers that were passed in a list or dict, as one layer."""
 
+    def __init__(self, model: Any, growing: list[ParameterList]) -> None:
+        self.model, self._growing = model, growing
 
-@contextmanager
-def unchanged_on_error(layers: Iterable[Layer]) -> Iterator[None]:
-    """Undoes a failed `build`: its changes to attributes, and to the lists and dicts in them."""
-    attributes = [vars(layer) for layer in layers]
-    containers = [
-        *attributes,
-        *(value for each in attributes for value in each.values() if type(value) in (list, dict)),
-    ]
-    copies = [container.copy() for container in containers]
-    try:
-        yield
-    except BaseException:
-        for container, copy in zip(containers, copies, strict=True):
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(copy)
-        raise
+    def _search(self) -> Found:
+        for listed in self._growing:
+            listed._grow()
+        return search(self)
+
+    def _unbuilt(self) -> list[Layer]:
+        return super()._unbuilt() + [layer for listed in self._growing for layer in listed._unbuilt]
+
+    def _has_loose_parameters(self) -> bool:
+        """Whether some were passed by themselves, as from a copy of `parameters()`."""
+        layers = self._layers()
+        loose = any(not owner_of(name, layers) for name in self._named_parameters())
+        return loose and not isinstance(self.model, Parameter | ParameterList)
 
 
 def members_of(who: str, model: Any) -> Layer:
     """A layer, a parameter or a list of them as one layer, which sees parameters that are made later."""
     if isinstance(model, Layer):
         return model
-    holder = Layer()
-    vars(holder)["model"] = model = list(model) if isinstance(model, Iterator) else model
-    items = model.values() if isinstance(model, dict) else model if isinstance(model, list | tuple) else None
-    if items is None and not isinstance(model, Parameter):
+    model = list(model) if isinstance(model, Iterator) else model
+    return Group(model, list(_lists_that_grow(who, model)))
+
+
+def _lists_that_grow(who: str, model: Any) -> Iterator[ParameterList]:
+    if isinstance(model, ParameterList) and (model._unbuilt or model._has_grown):
+        yield model
+    if isinstance(model, list | tuple | dict):
+        for _, item in items_of(model):
+            yield from _lists_that_grow(who, item)
+    elif not isinstance(model, Layer | Parameter):
         raise bad_type(f"{who} takes a layer, an nn.Parameter or a list of them, not {type(model).__name__}.")
-    for item in items or ():
-        members_of(who, item)
-    return holder

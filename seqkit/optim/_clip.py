@@ -37,7 +37,7 @@ def clip_grad_norm(model: Any, max_norm: float) -> LoDTensor:
     Returns the norm that they had, as a 0-d float64 tensor.
     """
     max_norm = number("clip_grad_norm", "max_norm", max_norm)
-    leaves = [leaf for p in members_of("clip_grad_norm", model).parameters() if (leaf := p._leaf())]
+    leaves = [leaf for p in members_of("clip_grad_norm", model)._own_parameters() if (leaf := p._leaf())]
     gradients = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
     if not gradients:
         return LoDTensor(FLOAT64.type(0))

@@ -14,7 +14,8 @@ from .._core.arguments import number
 from .._core.devices import backend_for
 from .._core.errors import bad_value
 from .._core.parameter import Parameter
-from ..nn._layer import members_of
+from ..nn._layer import Group, members_of
+from ..nn._listing import Layers, claim, refuse_left_out
 from ._schedules import Schedule
 
 
@@ -33,16 +34,22 @@ class Optimizer:
     _kind: str  # these three name the rule, its moments and its arguments in checkpoints
     _moments: tuple[str, ...]
     _arguments: tuple[str, ...]
+    _watched: Layers | None = None  # unbuilt layers that a copy of `parameters()` may have left out
 
     def __init__(self, model: Any, lr: float | Schedule) -> None:
-        if isinstance(model, list | tuple) and not model:
-            raise bad_value(
-                f"{type(self).__name__}: the list of parameters is empty. A layer makes its parameters on its "
-                "first call, so pass the layer itself rather than layer.parameters()."
-            )
+        who = type(self).__name__
         self._steps = 0
-        self._model, self.lr = members_of(type(self).__name__, model), lr
+        self._model, self.lr = members_of(who, model), lr
         self._states: dict[int, State] = {}
+        parameters, unbuilt = self._model._all_parameters(who), self._model._unbuilt()
+        if self._model is not model and not self._model._search().members and not unbuilt:
+            raise bad_value(
+                f"{who}: the list of parameters is empty. A layer makes its parameters on its first call, "
+                "so pass the layer itself rather than a copy of layer.parameters()."
+            )
+        left_out = claim(unbuilt, parameters)
+        if left_out and isinstance(self._model, Group) and self._model._has_loose_parameters():
+            self._watched = left_out
 
     @property
     def lr(self) -> float:
@@ -57,7 +64,7 @@ class Optimizer:
     def __getstate__(self) -> dict[str, Any]:
         """A copy's parameters have other ids."""
         states = [(s.parameter, list(map(s.backend.to_host, s.moments)), s.steps) for s in self._states.values()]
-        return vars(self) | {"_states": states}
+        return vars(self) | {"_states": states, "_watched": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """The first step moves the moments from the host to their parameters' device."""
@@ -70,9 +77,12 @@ class Optimizer:
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""
-        lr, settings = self.lr, dict[tuple[Any, ...], list[Array]]()
+        who, lr, settings = type(self).__name__, self.lr, dict[tuple[Any, ...], list[Array]]()
+        parameters = self._model._all_parameters(who)
+        if self._watched:
+            refuse_left_out(who, self._watched, parameters)
         self._steps += 1
-        for parameter in self._model.parameters():
+        for parameter in parameters:
             if (gradient := parameter.grad) is not None:
                 kernels, dtype = parameter._backend, parameter.dtype
                 state = self._states.get(id(parameter))

@@ -59,3 +59,7 @@ def step_decay(initial: float, every: int, factor: float = 0.1) -> Schedule:
     who = "step_decay"
     settings = number(who, "initial", initial), whole_number(who, "every", every), number(who, "factor", factor, high=1)
     return partial(_step_decay, *settings)
+
+
+def is_built_in(schedule: Schedule) -> bool:
+    return isinstance(schedule, partial) and schedule.func in (_decay, _one_cycle, _step_decay)

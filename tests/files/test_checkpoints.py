@@ -134,9 +134,9 @@ def test_a_rate_set_by_hand_and_the_other_settings_come_back(file):
 
 def test_a_layer_that_was_not_used_yet_is_built_later_as_it_would_have_been(file):
     model, resumed = [nn.Dense(2).setup([3]), nn.Dense(4)], [nn.Dense(2), nn.Dense(4)]
-    sk.save(file, model)
+    sk.save(file, model, optim.SGD(model))
     model[1].setup([5])
-    sk.load(file, resumed)
+    sk.load(file, resumed, optim.SGD(resumed))
     assert_same_bits(resumed[1].setup([5]).weight, model[1].weight)
 
 
@@ -168,7 +168,8 @@ def test_two_parameters_of_one_name_are_refused(file):
 def test_without_strict_an_encoder_is_taken_and_a_new_head_left(file):
     sk.save(file, saved := {"encoder": nn.GRU(4).setup([3]), "tags": nn.Dense(5).setup([4])})
     model = {"encoder": nn.GRU(4), "classes": nn.Dense(2)}
-    sk.load(file, model, optim.Adam(model), strict=False)
+    skipped = sk.load(file, model, optim.Adam(model), strict=False)
+    assert skipped == (["model.classes", "__optimizer__"], ["model.tags.bias", "model.tags.weight"], [])
     np.testing.assert_equal(model["encoder"].state_dict(), saved["encoder"].state_dict())
     assert model["classes"].setup([4]).weight.shape == (4, 2)
 
@@ -247,8 +248,108 @@ def test_wrong_arguments(file):
         sk.load(file)
 
 
-def test_a_saved_number_does_not_replace_a_schedule(tmp_path):
-    weight = nn.Parameter([1.0])
-    sk.save(tmp_path / "file", weight, optim.SGD(weight, lr=0.5))
-    sk.load(tmp_path / "file", weight, optimizer := optim.SGD(weight, lr=lambda step: 0.25))
-    assert optimizer.lr == 0.25
+def test_a_strict_load_skips_nothing(file):
+    sk.save(file, nn.Dense(2).setup([3]))
+    assert not sk.load(file, nn.Dense(2))
+
+
+def test_without_strict_the_moments_that_are_not_wanted_are_named(file):
+    train(model := make(), optimizer := optim.Adam(model), 1)
+    sk.save(file, model, optimizer)
+    skipped = sk.load(file, model, optim.Adam(model.layers[:-1]), strict=False)
+    assert skipped == ([], ["__optimizer__.layers.5.weight", "__optimizer__.layers.5.bias"], [])
+
+
+@pytest.mark.parametrize("nothing", [lambda: nn.GRU(4), lambda: nn.GRU(4).parameters(), list, dict, nn.Flatten])
+def test_there_must_be_something_to_save(nothing, file):
+    with pytest.raises(ValueError, match="no parameters"):
+        sk.save(file, nothing())
+    assert not file.exists()
+
+
+@pytest.mark.parametrize("other", [lambda: nn.Sequential(nn.GRU(4)), lambda: nn.Dense(4), Grown])
+def test_without_strict_something_must_match(other, file):
+    sk.save(file, nn.GRU(4).setup([4]))
+    with pytest.raises(ValueError, match=r"no name matches.*cells\.0"):
+        sk.load(file, model := other(), strict=False)
+    assert model.parameters() == []
+
+
+def test_a_list_of_parameters_that_has_grown_has_no_lasting_names(file):
+    optim.SGD(parameters := (model := nn.Dense(2)).parameters())
+    model.setup([3])
+    with pytest.raises(ValueError, match="layer itself"):
+        sk.save(file, parameters)
+
+
+class SetsUp(nn.Layer):
+    def __init__(self):
+        self.given, self.deep = nn.Dense(3), nn.Sequential(nn.GRU(3), Grown())
+
+    def build(self, shape):
+        self.given.setup(shape).bias.assign(np.ones(3))
+        self.made = nn.Dense(2).setup(*self.deep.setup(*self.given.output_shapes).output_shapes)
+
+    def forward(self, x):
+        return self.made(self.deep(self.given(x)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_whose_build_sets_up_its_sublayers(strict, dtype, file, rng):
+    x = random_tensor(rng, [2, 1], 4).astype(dtype)
+    saved = SetsUp().setup(x)
+    for parameter in saved.parameters():
+        parameter.assign(rng.standard_normal(parameter.shape))
+    sk.save(file, saved)
+    sk.load(file, loaded := SetsUp(), strict=strict)
+    assert_same_bits(loaded(x), saved(x))
+
+
+def test_sublayers_that_build_sets_up_still_follow_the_first_input(cuda, rng):
+    class Sized(nn.Layer):
+        def __init__(self):
+            self.dense = nn.Dense(2)
+
+        def build(self, shape):
+            self.dense.setup(shape)
+
+        def forward(self, x):
+            return self.dense(x)
+
+    (model := Sized())(random_tensor(rng, [2], 3).astype("float64").to(cuda))
+    assert (model.dense.weight.device, model.dense.weight.dtype) == (cuda, np.float64)
+
+
+def test_without_strict_a_later_build_does_not_initialise_what_was_loaded(file):
+    (saved := SetsUp().setup([4])).given.bias.assign([4, 5, 6])
+    saved.made, model = None, SetsUp()
+    sk.save(file, saved)
+    sk.load(file, model, strict=False)
+    assert model.setup([4]).given.bias.numpy().tolist() == [4, 5, 6]
+
+
+def draws():
+    ones = sk.LoDTensor(np.ones(64, "float32"))
+    weights, mask = nn.Dense(2).setup([2]).weight, nn.Dropout(0.5)(ones)
+    return weights.numpy().tolist(), mask.numpy().tolist(), np.concatenate(sk.data.batches(IDS, 4)).tolist()
+
+
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_loading_weights_alone_leaves_the_random_state_alone(with_optimizer, file):
+    train(model := make(), optimizer := optim.Adam(model), 1)
+    sk.save(file, model, optimizer if with_optimizer else None)
+    sk.seed(5)
+    expected = draws()
+    sk.seed(5)
+    sk.load(file, make())
+    assert draws() == expected
+
+
+def test_no_draw_is_made_twice_after_a_load_that_left_new_weights(file):
+    sk.save(file, nn.Dense(2).setup([2]))
+    wider = nn.Dense(2)
+    wider.build = lambda shape: (nn.Dense.build(wider, shape), wider.add_parameter("extra", (2, 2), "normal"))
+    assert sk.load(file, wider, strict=False).missing == ["extra"]
+    later = [nn.Layer().add_parameter("extra", (2, 2), "normal").numpy() for _ in range(3)]
+    assert not np.isin(later, wider.extra.numpy()).any()

@@ -6,6 +6,8 @@ import signal
 import stat
 import subprocess
 import sys
+import tracemalloc
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,7 @@ import seqkit as sk
 from seqkit import nn, ops, optim
 from support import assert_same_bits
 
-VERSION_1 = Path(__file__).parent / "version-1"
+VERSION_1, VERSION_2 = (Path(__file__).parent / f"version-{number}" for number in (1, 2))
 """Never write these again: they stand for the files that users have."""
 
 
@@ -40,6 +42,27 @@ def test_a_version_1_checkpoint_goes_on_as_it_did_when_it_was_written():
     assert optimizer.lr == 0.05
     losses = [version_1_step(model, optimizer, data["ids"]) for _ in range(3)]
     np.testing.assert_allclose(losses, data["next_losses"].numpy(), rtol=1e-4)  # another processor rounds differently
+
+
+def test_a_version_2_checkpoint_goes_on_as_it_did_when_it_was_written():
+    data, file = sk.load(VERSION_2 / "tensors.safetensors"), VERSION_2 / "checkpoint.safetensors"
+    optimizer = optim.Adam(model := version_1_model(), optim.cosine_decay(0.05, 10))
+    assert not sk.load(file, model, optimizer)
+    losses = [version_1_step(model, optimizer, data["ids"]) for _ in range(3)]
+    np.testing.assert_allclose(losses, data["next_losses"].numpy(), rtol=1e-4)  # another processor rounds differently
+    with pytest.raises(ValueError, match="another schedule"):
+        sk.load(file, model, optim.Adam(model, optim.cosine_decay(0.05, 11)))
+    model.layers[4] = nn.RNN(2, reverse=True)
+    with pytest.raises(ValueError, match="another architecture"):
+        sk.load(file, model)
+
+
+def test_a_version_1_pickle_of_a_model_and_its_optimiser_trains_on():
+    model, optimizer = pickle.loads((VERSION_1 / "run.pickle").read_bytes())
+    optimizer.zero_grad()
+    ops.sum(model(np.ones((1, 3), "float32"))).backward()
+    optimizer.step()
+    assert model[0].bias.numpy().tolist() == [-2.5, -2.5] and len(model.parameters()) == 2
 
 
 def test_a_version_1_pickle_opens():
@@ -97,16 +120,62 @@ def test_another_programs_safetensors(file, model):
     refused(file, "not written by seqkit")
 
 
+def documented_checksum(metadata, arrays):
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
+    codes = {"float32": "F32", "int64": "I64", "int32": "I32"}
+    text = f"{metadata['seqkit']}\n{metadata['format_version']}\n{metadata['header']}\n"
+    for name in names:
+        text += f"{name} {codes[arrays[name].dtype.name]}{''.join(f' {size}' for size in arrays[name].shape)}\n"
+    return f"{zlib.crc32(text.encode() + b''.join(arrays[name].tobytes() for name in names)):08x}"
+
+
 def rewrite(file, change):
+    """As another program would that follows the manual."""
     with safe_open(file, "numpy") as stored:
         metadata, arrays = stored.metadata(), stored.get_tensors()
     change(metadata, header := json.loads(metadata["header"]), arrays)
-    save_file(arrays, file, metadata | {"header": json.dumps(header)})
+    metadata["header"] = json.dumps(header)
+    save_file(arrays, file, metadata | {"checksum": documented_checksum(metadata, arrays)})
+
+
+def test_the_checksum_is_the_documented_one(file, model):
+    rewrite(file, lambda metadata, header, arrays: arrays.update(bias=np.float32([7, 8])))
+    sk.load(file, model)
+    assert model.bias.numpy().tolist() == [7, 8]
+
+
+def test_no_flipped_bit_goes_unnoticed(file, model):
+    whole = file.read_bytes()
+    for place in range(len(whole)):
+        file.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|not a safetensors|not written by seqkit|format version"):
+            sk.load(file, model)
+
+
+@pytest.mark.parametrize(("old", "new"), [(b'"F32"', b'"I32"'), (b"[3, 2]", b"[2, 3]"), (b': "2"', b': "1"')])
+def test_the_checksum_covers_what_the_bytes_mean(old, new, file):
+    file.write_bytes(file.read_bytes().replace(old, new, 1))
+    refused(file, "checksum")
+
+
+def test_saving_needs_at_most_one_more_copy_of_the_largest_array(file, device):
+    size = 1 << 18
+    parameters = [nn.Parameter(np.ones(size // 4, "float32"), device=device) for _ in range(4)]
+    for parameter in parameters:
+        parameter.grad = parameter
+    (optimizer := optim.Adam(parameters)).step()
+    tracemalloc.start()
+    try:
+        sk.save(file, parameters, optimizer)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * size and file.stat().st_size > 12 * size
 
 
 def test_a_newer_version(file):
-    rewrite(file, lambda metadata, header, arrays: metadata.update(format_version="2"))
-    refused(file, "format version 2.*newer seqkit")
+    rewrite(file, lambda metadata, header, arrays: metadata.update(format_version="3"))
+    refused(file, "format version 3.*newer seqkit")
 
 
 @pytest.mark.parametrize(
@@ -114,6 +183,7 @@ def test_a_newer_version(file):
     [
         lambda metadata, header, arrays: metadata.update(format_version="one"),
         lambda metadata, header, arrays: header.pop("random"),
+        lambda metadata, header, arrays: header.update(architecture={"": "Dense"}),
         lambda metadata, header, arrays: header["random"]["keys"]["state"].update(state=-1),
         lambda metadata, header, arrays: header.update(layers={"": [["wide"]]}),
         lambda metadata, header, arrays: header["optimizer"]["arguments"].update(eps=-1),

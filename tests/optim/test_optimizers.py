@@ -116,7 +116,7 @@ BAD = {
     "betas": (lambda: optim.Adam(nn.Dense(1), betas=(0.9, 1)), ValueError),
     "max_norm": (lambda: optim.clip_grad_norm(nn.Dense(1), -1), ValueError),
     "Parameter": (lambda: optim.Adam([sk.LoDTensor(ROW, requires_grad=True)]), TypeError),
-    "empty": (lambda: optim.Adam(nn.Dense(1).parameters()).step(), ValueError),
+    "empty": (lambda: optim.Adam(list(nn.Dense(1).parameters())), ValueError),
 }
 
 
