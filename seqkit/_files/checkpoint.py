@@ -45,8 +45,7 @@ def describe(who: str, model: Any, optimizer: Any) -> Contents:
     shapes = {name: layer._input_shapes for name, layer in model._layers().items()}
     header: dict[str, Any] = {"layers": shapes, "architecture": architecture.capture(model), "random": seeding.states()}
     parameters = model._named_parameters()
-    arrays: dict[str, Values] = {name: p._alias(None, None) for name, p in parameters.items()}
-    arrays |= _values.waiting_in(model)
+    arrays: dict[str, Values] = {**parameters, **_values.waiting_in(model)}
     if optimizer is not None:
         header["optimizer"], moments = optimizers.capture(who, optimizer, parameters)
         arrays |= moments

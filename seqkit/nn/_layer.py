@@ -210,9 +210,8 @@ class Layer(Holder):
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of the values of every parameter and running statistic, by dotted name."""
         refuse_hidden(f"{type(self).__name__}.state_dict", self, self._search(), afresh=True)
-        return {
-            name: np.array(values) for name, values in (self._named_parameters() | _values.waiting_in(self)).items()
-        }
+        named = self._named_parameters() | _values.waiting_in(self)
+        return {name: np.array(values) for name, values in named.items()}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> _values.Skipped:
         """Take the values in `state`, all or none. A layer that is not set up yet keeps its share until it is.
