@@ -51,7 +51,6 @@ class Layer(Holder):
     _loaded_must_match = False  # whether they are all that a loading without `strict` may have matched
     _loaded_early: tuple[str, ...] = ()  # parameters that were loaded before `build`, which may initialise them
     _cleared: tuple[int, bool] | None = None  # what the last search for hidden layers found; see `_hidden`
-    _revision = 0  # counts changes to the layer's settings, after which a traced cell is out of date
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | Layer | None):
@@ -60,8 +59,6 @@ class Layer(Holder):
                 f"neither trained nor saved. Change its values with .{name}.assign(values), or give an nn.Parameter."
             )
         super().__setattr__(name, value)
-        if name != "training":
-            vars(self)["_revision"] = self._revision + 1
 
     def build(self, *sample_shapes: Any, **_: Any) -> None:
         """Make the parameters, given each input's shape without its row axis. Runs once, eagerly even in a block."""
