@@ -1,5 +1,6 @@
 """Update rules, each one formula that runs as a single pass over a parameter and its state."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,8 @@ from .._core.arguments import number
 from .._core.devices import backend_for
 from .._core.errors import bad_value
 from .._core.parameter import Parameter
-from ..nn._layer import members_of
+from ..nn._layer import Group, members_of
+from ..nn._listing import Layers, claim, refuse_left_out
 from ._schedules import Schedule
 
 
@@ -32,16 +34,22 @@ class Optimizer:
     _kind: str  # these three name the rule, its moments and its arguments in checkpoints
     _moments: tuple[str, ...]
     _arguments: tuple[str, ...]
+    _watched: Layers | None = None  # unbuilt layers that a copy of `parameters()` may have left out
 
     def __init__(self, model: Any, lr: float | Schedule) -> None:
-        if isinstance(model, list | tuple) and not model:
-            raise bad_value(
-                f"{type(self).__name__}: the list of parameters is empty. A layer makes its parameters on its "
-                "first call, so pass the layer itself rather than layer.parameters()."
-            )
+        who = type(self).__name__
         self._steps = 0
-        self._model, self.lr = members_of(type(self).__name__, model), lr
+        self._model, self.lr = members_of(who, model), lr
         self._states: dict[int, State] = {}
+        parameters, unbuilt = self._model._all_parameters(who), self._model._unbuilt()
+        if self._model is not model and not self._model._search().members and not unbuilt:
+            raise bad_value(
+                f"{who}: the list of parameters is empty. A layer makes its parameters on its first call, "
+                "so pass the layer itself rather than a copy of layer.parameters()."
+            )
+        left_out = claim(unbuilt, parameters)
+        if left_out and isinstance(self._model, Group) and self._model._has_loose_parameters():
+            self._watched = left_out
 
     @property
     def lr(self) -> float:
@@ -56,7 +64,7 @@ class Optimizer:
     def __getstate__(self) -> dict[str, Any]:
         """A copy's parameters have other ids."""
         states = [(s.parameter, list(map(s.backend.to_host, s.moments)), s.steps) for s in self._states.values()]
-        return vars(self) | {"_states": states}
+        return vars(self) | {"_states": states, "_watched": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """The first step moves the moments from the host to their parameters' device."""
@@ -69,9 +77,12 @@ class Optimizer:
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""
-        lr, settings = self.lr, dict[tuple[Any, ...], list[Array]]()
+        who, lr, settings = type(self).__name__, self.lr, dict[tuple[Any, ...], list[Array]]()
+        parameters = self._model._all_parameters(who)
+        if self._watched:
+            refuse_left_out(who, self._watched, parameters)
         self._steps += 1
-        for parameter in self._model.parameters():
+        for parameter in parameters:
             if (gradient := parameter.grad) is not None:
                 kernels, dtype = parameter._backend, parameter.dtype
                 state = self._states.get(id(parameter))
@@ -95,9 +106,14 @@ class Optimizer:
         self._model.zero_grad()
 
 
+def _if_finite(p: Expr, then: Expr, otherwise: Expr | float) -> Expr:
+    """An infinite entry, such as a move that a CRF forbids, is a constant. Even a decay of 0 would make it NaN."""
+    return f.select(abs(p) < math.inf, then, otherwise)
+
+
 def _sgd(p: Expr, g: Expr, velocity: Expr, lr: Expr, momentum: Expr, decay: Expr) -> tuple[Expr, Expr]:
-    velocity = momentum * velocity + (g + decay * p)
-    return p - lr * velocity, velocity
+    velocity = momentum * velocity + _if_finite(p, g + decay * p, 0.0)
+    return _if_finite(p, p - lr * velocity, p), velocity
 
 
 class SGD(Optimizer):
@@ -120,9 +136,9 @@ class SGD(Optimizer):
 def _adam(
     p: Expr, g: Expr, m: Expr, v: Expr, a: Expr, b: Expr, size: Expr, unbias: Expr, eps: Expr, l2: Expr, keep: Expr
 ) -> tuple[Expr, Expr, Expr]:
-    g = g + l2 * p
+    g = _if_finite(p, g + l2 * p, 0.0)
     m, v = m + a * (g - m), (1 - b) * v + b * g * g
-    return keep * p - size * m / (f.sqrt(v) * unbias + eps), m, v
+    return _if_finite(p, keep * p - size * m / (f.sqrt(v) * unbias + eps), p), m, v
 
 
 class Adam(Optimizer):
