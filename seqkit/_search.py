@@ -45,6 +45,7 @@ def beam_search(
 
     `step(tokens, state)` gets int64 `[n]` last tokens, at first `start`, and the state of the n unfinished hypotheses.
     It returns log-probabilities `[n, V]` for the next token, where minus infinity forbids one, and the next state.
+    NaN and plus infinity are errors.
 
     A hypothesis finishes with the token `end`, which it includes, or at `max_steps` tokens; it then keeps its place in
     the beam. So a beam of 1 is greedy decoding. Finished ones rank by `log-probability / length ** length_penalty`.
@@ -64,7 +65,7 @@ def beam_search(
     nodes, made, leaves = np.full(count, -1), 0, []
     for length in range(1, max_steps + 1):
         log_probs, state = _checked_step(step(constant(tokens, INT64, like), state), len(tokens), end)
-        choices = _choose(log_probs, totals, sources, room, beam_size)
+        choices = _choose(log_probs, totals, sources, room, beam_size, length)
         history.append(choices._replace(parents=nodes[choices.parents]))
         sources, nodes, made = (
             sources[choices.parents],
@@ -115,16 +116,22 @@ def _checked_step(result: Any, count: int, end: int | None) -> tuple[LoDTensor, 
 
 
 def _best_first(scores: np.ndarray, sources: np.ndarray) -> np.ndarray:
-    """The order by source and then by score. NaN comes first, as in top_k, so that it shows."""
-    return np.lexsort((-scores, ~np.isnan(scores), sources))
+    """The order by source and then by score."""
+    return np.lexsort((-scores, sources))
 
 
 def _choose(
-    log_probs: LoDTensor, totals: np.ndarray, sources: np.ndarray, room: np.ndarray, beam_size: int
+    log_probs: LoDTensor, totals: np.ndarray, sources: np.ndarray, room: np.ndarray, beam_size: int, length: int
 ) -> _Choices:
     """The best `room[source]` continuations of each source's hypotheses. Only each row's top reaches the host."""
     scores, tokens = ops.top_k(log_probs, width := min(beam_size, log_probs.shape[1]))
     totals, sources = (totals[:, None] + scores.numpy()).ravel(), sources.repeat(width)
+    if len(unranked := np.flatnonzero(~(totals < np.inf))):  # top_k puts NaN first, so none is missed
+        raise bad_value(
+            f"beam_search: step gave a log-probability of {totals[unranked[0]]} for token {length} of source "
+            f"{sources[unranked[0]]}, which cannot be ranked. Check the model's weights and state. To forbid tokens, "
+            "set them to minus infinity after log_softmax, which gives NaN for a row that allows none."
+        )
     order = _best_first(totals, sources)
     rank = np.arange(len(order)) - sources.searchsorted(sources)
     best = order[(rank < room[sources]) & (totals[order] != -np.inf)]

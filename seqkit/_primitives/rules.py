@@ -6,6 +6,7 @@ from typing import Any
 from seqkit_kernels.backend import Shape
 
 from .._core import lod
+from .._core.arguments import axis_of
 from .._core.errors import bad_value
 from .._core.tensor import ROWS, LoDTensor, has_rows
 
@@ -33,6 +34,30 @@ def keeps_sequences_apart(name: str, x: LoDTensor, axis: int) -> None:
             f"{name} along axis 0 would mix the sequences of a block. Name another axis, "
             "use a sequence op such as sequence_pool, or apply it to the block's output."
         )
+
+
+_PADDED = "pad them with ops.sequence_pad(x, pad_value) first"
+_WITHIN_SEQUENCES = {
+    "concat": "use ops.sequence_concat(xs)",
+    "log_softmax": "use ops.log(ops.sequence_softmax(x))",
+    "max": "use ops.sequence_pool(x, 'max')",
+    "mean": "use ops.sequence_pool(x, 'average')",
+    "softmax": "use ops.sequence_softmax(x)",
+    "split": "use ops.sequence_slice(x, offset, length)",
+    "sum": "use ops.sequence_pool(x, 'sum')",
+}
+
+
+def checked_axis(name: str, x: LoDTensor, axis: int) -> int:
+    """`axis` counted from the front. Whoever names the last axis means each row's, which `[T]` does not have."""
+    counted = axis_of(name, axis, x.ndim)
+    if axis == -1 and x.ndim == 1 and x._lod:
+        raise bad_value(
+            f"{name}: the last axis of a tensor of shape {show(x._shape)} is its rows, so this would mix the "
+            f"sequences. To work within each sequence, {_WITHIN_SEQUENCES.get(name, _PADDED)}. For a column, write "
+            "x[:, None]; to take all rows as one vector, x.with_lengths(None)."
+        )
+    return counted
 
 
 def common_lod(name: str, xs: Sequence[LoDTensor]) -> Any:

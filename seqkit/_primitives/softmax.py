@@ -1,4 +1,7 @@
-"""Softmax as one kernel, for real tensors. In a block it is written in pointwise ops and reductions, which fuse."""
+"""Softmax as one kernel, for real tensors. In a block it is written in pointwise ops and reductions, which fuse.
+
+A row that is all minus infinity stays so under any change, so its gradient is zero, whatever its cotangent.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +11,24 @@ from typing import Any
 from seqkit_kernels import formula as f
 from seqkit_kernels.backend import Array, Backend
 
-from .._core.op import Gradients, Op, Saved, Spec, spec_of
+from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
 from .._core.tensor import LoDTensor
-from .dense import Map, multiply, reduce
+from .dense import Detach, Map, multiply, reduce
 from .sequence import expand, pool
 
-_gradient = Map("softmax gradient", lambda dy, y, total: y * (dy - total))
-_log_gradient = Map("log_softmax gradient", lambda dy, y, total: dy - f.exp(y) * total)
+
+def _if_possible(top: f.Expr, value: f.Expr) -> f.Expr:
+    """`value`, but 0 in a row whose largest element, `top`, is minus infinity."""
+    return f.select(f.equal(top, -math.inf), 0, value)
+
+
+less_top = Map(
+    "softmax shift", lambda x, top: x - _if_possible(top, top), lambda dy, y, x, top: _if_possible(top, dy), None
+)
+"""`x` shifted as the kernels shift it. Whatever is made of exponentials starts here, and so gets that zero gradient."""
+
+_gradient = Map("softmax gradient", lambda dy, y, total, top: _if_possible(top, y * (dy - total)))
+_log_gradient = Map("log_softmax gradient", lambda dy, y, total, top: _if_possible(top, dy - f.exp(y) * total))
 
 
 @dataclass(frozen=True)
@@ -31,10 +45,14 @@ class Softmax(Op):
         return kernels.softmax(rows, segments, self.log).reshape(out.shape)
 
     def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
-        return outputs
+        x = apply(Detach(), *inputs)
+        return *outputs, pool("max", x) if self.axis is None else reduce("max", x, self.axis)
 
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
-        (y,) = saved.kept
+        y, top = saved.kept
         terms = dy if self.log else multiply(dy, y)
-        total = expand(pool("sum", terms), y) if self.axis is None else reduce("sum", terms, self.axis)
-        return [(_log_gradient if self.log else _gradient)(dy, y, total)]
+        if self.axis is None:
+            total, top = expand(pool("sum", terms), y), expand(top, y)
+        else:
+            total = reduce("sum", terms, self.axis)
+        return [(_log_gradient if self.log else _gradient)(dy, y, total, top)]

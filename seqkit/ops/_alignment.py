@@ -19,7 +19,7 @@ from .._primitives.sequence import lengths, require_lod, require_paired, token_c
 from ._context import neighbours
 from ._lengths import keep_rows, sequence_erase
 from ._pointwise import maximum, where
-from ._reduce import argmax, log_softmax
+from ._reduce import argmax, log_softmax, max
 
 
 def _scores(who: str, name: str, x: LoDTensor) -> LoDTensor:
@@ -27,6 +27,12 @@ def _scores(who: str, name: str, x: LoDTensor) -> LoDTensor:
     if x.ndim != 2 or x.shape[1] == 0:
         raise bad_value(f"{who}: {name} must be [T, classes], not {rules.show(x.shape)}.")
     return x
+
+
+def _refuse_nan(who: str, name: str, x: LoDTensor) -> None:
+    """A decoder returns integers, in which a NaN among the scores of a real tensor would not show."""
+    if x.shape[0] and math.isnan(max(x.detach()).item()):
+        raise bad_value(f"{who}: {name} holds NaN, so no path is the best. Check the model's weights and inputs.")
 
 
 def _chain(who: str, emission: LoDTensor, transition: LoDTensor) -> list[LoDTensor]:
@@ -68,6 +74,8 @@ def crf_decoding(emission: LoDTensor, transition: LoDTensor) -> LoDTensor:
 
 
 def _viterbi(emission: LoDTensor, transition: LoDTensor) -> LoDTensor:
+    _refuse_nan("crf_decoding", "emission", emission)
+    _refuse_nan("crf_decoding", "transition", transition)
     return apply(Viterbi(), emission, transition)
 
 
@@ -101,11 +109,16 @@ def _ctc(logits: LoDTensor, label: LoDTensor, blank: int) -> LoDTensor:
 def ctc_greedy_decoder(x: LoDTensor, blank: int = 0) -> LoDTensor:
     """int64 `[T', 1]`: the best class of each row of `x [T, K]`, with repeats merged and then blanks removed."""
     who = "ctc_greedy_decoder"
-    best = argmax(x := _scores(who, "x", as_tensor(who, x)), keepdims=True)
+    x = _scores(who, "x", as_tensor(who, x))
+    return composite(who, _greedy, [x], _checked_blank(who, blank, x.shape[1]))
+
+
+def _greedy(x: LoDTensor, blank: int) -> LoDTensor:
+    who = "ctc_greedy_decoder"
+    _refuse_nan(who, "x", x)
+    best = argmax(x, keepdims=True)
     previous = dense.row_shaped(neighbours(who, best, -1, 1, pad_value=-1), (1,))
-    return keep_rows(
-        who, best, ~dense.equal(best, _checked_blank(who, blank, x.shape[1])) & ~dense.equal(best, previous)
-    )
+    return keep_rows(who, best, ~dense.equal(best, blank) & ~dense.equal(best, previous))
 
 
 def edit_distance(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._core import lod
-from .._core.arguments import axis_of, whole_number
+from .._core.arguments import whole_number
 from .._core.errors import bad_index, bad_type, bad_value
 from .._core.op import apply
 from .._core.tensor import ROWS, LoDTensor, constant
@@ -38,7 +38,7 @@ def _swap_with_last(x: LoDTensor, axis: int) -> LoDTensor:
 def take_along_axis(x: LoDTensor, indices: LoDTensor, axis: int = -1) -> LoDTensor:
     """The elements of `x` that `indices` name along `axis`; on all other axes the two have the same shape."""
     x, indices = as_tensors("take_along_axis", x, indices)
-    axis = axis_of("take_along_axis", axis, x.ndim)
+    axis = rules.checked_axis("take_along_axis", x, axis)
     refuse_moving_rows("take_along_axis", x, axis)
     if indices.shape == x.shape[:-1] and axis == x.ndim - 1:
         indices = dense.reshape(indices, (*indices.shape, 1))
@@ -58,7 +58,7 @@ def top_k(x: LoDTensor, k: int, axis: int = -1) -> tuple[LoDTensor, LoDTensor]:
     By default `[T, K]` gives two `[T, k]`.
     """
     x = as_tensor("top_k", x)
-    axis = axis_of("top_k", axis, x.ndim)
+    axis = rules.checked_axis("top_k", x, axis)
     refuse_moving_rows("top_k", x, axis)
     if whole_number("top_k", "k", k, least=0) > x.shape[axis]:
         raise bad_value(f"top_k: k is {k}, but axis {axis} of {rules.show(x.shape)} has only {x.shape[axis]} elements.")

@@ -22,8 +22,10 @@ def matmul(a: LoDTensor, b: LoDTensor) -> LoDTensor:
     if b.ndim > 2:
         if a.ndim == 1 or a.shape[-1] != b.shape[-2]:
             raise bad_value(f"matmul: cannot multiply {rules.show(a.shape)} by the stack {rules.show(b.shape)}.")
+        if "f" not in (a.dtype.kind, b.dtype.kind):  # the products need the room that their sum has
+            a, b = dense.summable(a), dense.summable(b)
         terms = dense.reshape(a, (*a.shape, 1)) * dense.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
-        total = dense.reduce("sum", dense.summable(terms), terms.ndim - 2)
+        total = dense.reduce("sum", terms, terms.ndim - 2)
         return dense.reshape(total, (*terms.shape[:-2], terms.shape[-1]))
     if "f" not in (a.dtype.kind, b.dtype.kind):
         raise bad_type(f"matmul: one side must be floating-point, but they are {a.dtype} and {b.dtype}; use .astype().")

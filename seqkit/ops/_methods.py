@@ -26,7 +26,12 @@ _OPERANDS = (LoDTensor, int, float, np.ndarray, np.generic, list, tuple)
 
 
 def _power(base: Any, exponent: Any) -> LoDTensor:
-    return pointwise.square(base) if type(exponent) is int and exponent == 2 else pointwise.power(base, exponent)
+    if type(exponent) is int and exponent == 2:
+        return pointwise.square(base)
+    operands = dense.as_operands("power", (base, exponent))
+    if any(x.dtype.kind == "f" for x in operands):  # the gradients compute with each operand on its own
+        operands = dense.alike("power", *operands)
+    return pointwise.power(*operands)
 
 
 def _without_gradient(name: str, function: Callable[[Any, Any], Any]) -> _Binary:

@@ -7,7 +7,6 @@ import numpy as np
 
 from seqkit_kernels import formula as f
 
-from .._core.arguments import axis_of
 from .._core.errors import bad_value
 from .._core.mode import mode
 from .._core.op import apply, widened
@@ -15,20 +14,19 @@ from .._core.tensor import LoDTensor, constant
 from .._primitives import dense, rules
 from .._primitives.dense import Map, as_tensor, as_tensors
 from .._primitives.indexing import checked_ids
-from .._primitives.softmax import Softmax
+from .._primitives.softmax import Softmax, less_top
 from ._pointwise import exp, log, square, where
 
 Axes = int | Sequence[int] | None
 
-softmax_shift = Map("softmax shift", lambda top: f.select(top > -math.inf, top, 0))  # as in the kernels
-_finite_shift = Map("logsumexp shift", lambda top: f.select(abs(top) < math.inf, top, 0))
+_finite_shift = Map("logsumexp shift", lambda top: f.select(top < math.inf, top, 0))
 _column_if_best = Map("argmax", lambda x, top, at: f.select(f.equal(x, top) | f.not_equal(x, x), at, 2**62))
 inverse_root = Map("inverse root", lambda x: 1 / f.sqrt(x), lambda dy, y, x: dy * (y * y * y) * -0.5)
 
 
 def _axes(who: str, x: LoDTensor, axis: Axes) -> list[int]:
     listed = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
-    axes = sorted(axis_of(who, each, x.ndim) for each in listed)
+    axes = sorted(rules.checked_axis(who, x, each) for each in listed)
     if len(set(axes)) != len(axes):
         raise bad_value(f"{who}: an axis is repeated in {axis}.")
     for each in axes:
@@ -69,7 +67,10 @@ def mean(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     """
     x = as_tensor("mean", x)
     axes = _axes("mean", x, axis)
-    return sum(x, axis, keepdims) / float(math.prod(x.shape[each] for each in axes))
+    count = float(math.prod(x.shape[each] for each in axes))
+    if x.dtype.kind == "f":
+        return sum(x, axis, keepdims) / count
+    return dense.astype(sum(dense.astype(x, f.FLOAT64), axis, keepdims) / count, mode.float)  # an int64 sum may wrap
 
 
 def max(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
@@ -92,23 +93,27 @@ def argmax(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
     That axis is dropped, so `[T, K]` gives `[T]`.
     """
     x = as_tensor("argmax", x)
-    axes = _axes("argmax", x, axis_of("argmax", axis, x.ndim))
+    axes = _axes("argmax", x, rules.checked_axis("argmax", x, axis))
     return _reduce("min", _column_if_best(x, _reduce("max", x, axes, True), _columns(x, axes[0])), axes, keepdims)
 
 
-def _shifted(who: str, x: LoDTensor, axis: int, shift: Map = _finite_shift) -> tuple[LoDTensor, LoDTensor, list[int]]:
-    """`x` less its largest element, which exp cannot overflow on; that element; and the axis."""
+def _shifted(who: str, x: LoDTensor, axis: int, finite: bool = True) -> tuple[LoDTensor, LoDTensor, list[int]]:
+    """`x` less its largest element, which exp cannot overflow on; that element; and the axis.
+
+    With `finite`, a largest element of plus infinity counts as 0, so that the sum is infinite rather than NaN.
+    """
     x = dense.floating(as_tensor(who, x))
-    axes = _axes(who, x, axis_of(who, axis, x.ndim))
-    top = shift(dense.reduce("max", x.detach(), axes[0]))
-    return x - top, top, axes
+    axes = _axes(who, x, rules.checked_axis(who, x, axis))
+    top = dense.reduce("max", x.detach(), axes[0])
+    top = _finite_shift(top) if finite else top
+    return less_top(x, top), top, axes
 
 
 def _softmax(who: str, x: LoDTensor, axis: int, logarithm: bool) -> LoDTensor:
     x = dense.floating(as_tensor(who, x))
     if x._trace is None:
-        return apply(Softmax(axis_of(who, axis, x.ndim), logarithm), x)
-    shifted, _, axes = _shifted(who, x, axis, softmax_shift)
+        return apply(Softmax(rules.checked_axis(who, x, axis), logarithm), x)
+    shifted, _, axes = _shifted(who, x, axis, finite=False)
     total = _reduce("sum", powers := exp(shifted), axes, True)
     return shifted - log(total) if logarithm else powers / total
 
@@ -124,7 +129,10 @@ def log_softmax(x: LoDTensor, axis: int = -1) -> LoDTensor:
 
 
 def logsumexp(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
-    """`log(sum(exp(x)))` along `axis`, without overflow: `[T, K]` gives `[T]`, or with `keepdims` `[T, 1]`."""
+    """`log(sum(exp(x)))` along `axis`, without overflow: `[T, K]` gives `[T]`, or with `keepdims` `[T, 1]`.
+
+    A row that is all minus infinity gives minus infinity, and gets zero gradient.
+    """
     shifted, top, axes = _shifted("logsumexp", x, axis)
     total = _reduce("sum", exp(shifted), axes, keepdims)
     return log(total) + dense.reshape(top, total.shape)
@@ -151,6 +159,15 @@ def cross_entropy(logits: LoDTensor, labels: LoDTensor) -> LoDTensor:
     return log(_reduce("sum", exp(shifted), axes, True)) - pick_column(shifted, labels)
 
 
+def _exact_difference(a: f.Expr, b: f.Expr) -> f.Expr:
+    """Of two integers, as float64. The int64 difference has every digit, and the float64 one tells if it wrapped."""
+    rounded, wrapping = f.cast(a, f.FLOAT64) - f.cast(b, f.FLOAT64), f.cast(a, f.INT64) - f.cast(b, f.INT64)
+    return f.select(abs(rounded) < 2**62, wrapping, rounded)
+
+
+_integer_difference = Map("mse", _exact_difference)
+
+
 def mse(x: LoDTensor, y: LoDTensor) -> LoDTensor:
     """`[T, 1]`: the mean squared difference in each row of two tensors of one shape."""
     x, y = as_tensors("mse", x, y)
@@ -159,7 +176,8 @@ def mse(x: LoDTensor, y: LoDTensor) -> LoDTensor:
     rules.check_floats("mse", [widened(x), widened(y)])
     rules.common_lod("mse", [x, y])
     x, y = (dense.row_shaped(each, (math.prod(each.shape[1:]),)) for each in (x, y))
-    return mean(square(x - y), 1, keepdims=True)
+    difference = x - y if "f" in (x.dtype.kind, y.dtype.kind) else dense.astype(_integer_difference(x, y), mode.float)
+    return mean(square(difference), 1, keepdims=True)
 
 
 def standardise(x: LoDTensor, epsilon: float) -> LoDTensor:

@@ -11,9 +11,8 @@ from .._core.tensor import ROWS, LoDTensor
 from .._primitives import dense, sequence
 from .._primitives.dense import Map, as_tensor, as_tensors
 from .._primitives.sequence import expand, pool, require_lod
-from .._primitives.softmax import Softmax
+from .._primitives.softmax import Softmax, less_top
 from ._pointwise import exp, where
-from ._reduce import softmax_shift
 
 
 def _root(n: f.Expr) -> f.Expr:
@@ -37,14 +36,15 @@ def sequence_pool(x: LoDTensor, pool_type: str, pad_value: float = 0.0) -> LoDTe
     require_lod("sequence_pool", x)
     if not isinstance(pad_value, Real):
         raise bad_type(f"sequence_pool: pad_value must be a number, not {pad_value!r}.")
-    if one_of("sequence_pool", "pool_type", pool_type, _POOL_TYPES) in _SCALED:
-        y = _SCALED[pool_type](pool("sum", x := dense.floating(x)), dense.astype(sequence.lengths(x), x.dtype))
+    if one_of("sequence_pool", "pool_type", pool_type, _POOL_TYPES) in _SCALED or not float(pad_value).is_integer():
+        x = dense.floating(x)
+    if pool_type in _SCALED:
+        y = _SCALED[pool_type](pool("sum", x), dense.astype(sequence.lengths(x), x.dtype))
     else:
         y = pool(pool_type, dense.summable(x) if pool_type == "sum" or x.dtype == f.BOOL else x)
     if pad_value == 0:
         return y
-    whole = y.dtype.kind != "f" and float(pad_value).is_integer()
-    return where(sequence.lengths(x) > 0, y, int(pad_value) if whole else pad_value)
+    return where(sequence.lengths(x) > 0, y, pad_value if y.dtype.kind == "f" else int(pad_value))
 
 
 def sequence_softmax(x: LoDTensor) -> LoDTensor:
@@ -53,7 +53,7 @@ def sequence_softmax(x: LoDTensor) -> LoDTensor:
     require_lod("sequence_softmax", x)
     if x._trace is None:
         return apply(Softmax(None), x)
-    powers = exp(x - expand(softmax_shift(pool("max", x.detach())), x))
+    powers = exp(less_top(x, expand(pool("max", x.detach()), x)))
     return powers / expand(pool("sum", powers), x)
 
 

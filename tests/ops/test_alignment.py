@@ -115,3 +115,16 @@ def test_labels_that_change_before_backward_do_no_harm(loss, rng):
 def test_an_empty_reference_counts_as_length_one(device):
     hyp, ref = sk.LoDTensor([4, 5, 1, 2, 3], [2, 0, 3], device=device), sk.LoDTensor([1, 3], [0, 0, 2], device=device)
     assert_same_bits(ops.edit_distance(hyp, ref), np.array([[2], [0], [0.5]], "f"))
+
+
+def test_a_decoder_refuses_nan(device):
+    scores, moves = np.zeros((3, 2)), np.zeros((4, 2))
+    clean = sk.LoDTensor(scores.copy(), [1, 2], device=device)
+    scores[2, 1] = np.nan
+    spoilt = sk.LoDTensor(scores, [1, 2], device=device)
+    with pytest.raises(ValueError, match="crf_decoding: emission holds NaN"):
+        ops.crf_decoding(spoilt, moves)
+    with pytest.raises(ValueError, match="crf_decoding: transition holds NaN"):
+        ops.crf_decoding(clean, moves + [0, np.nan])
+    with pytest.raises(ValueError, match="ctc_greedy_decoder: x holds NaN"):
+        ops.ctc_greedy_decoder(spoilt)

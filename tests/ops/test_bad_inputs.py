@@ -91,3 +91,32 @@ BAD = {
 def test_bad_input_is_refused(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+LAST_AXIS = {  # op, and the sequence op that its error names
+    "softmax": (ops.softmax, "sequence_softmax"),
+    "log_softmax": (ops.log_softmax, "sequence_softmax"),
+    "logsumexp": (ops.logsumexp, "sequence_pad"),
+    "argmax": (ops.argmax, "sequence_pad"),
+    "sum": (lambda x: ops.sum(x, -1), "sequence_pool.*sum"),
+    "mean": (lambda x: ops.mean(x, [-1]), "sequence_pool.*average"),
+    "max": (lambda x: ops.max(x, -1, keepdims=True), "sequence_pool.*max"),
+    "top_k": (lambda x: ops.top_k(x, 1)[0], "sequence_pad"),
+    "take_along_axis": (lambda x: ops.take_along_axis(x, [0]), "sequence_pad"),
+    "split": (lambda x: ops.split(x, 3)[0], "sequence_slice"),
+    "concat": (lambda x: ops.concat([x, x]), "sequence_concat"),
+}
+
+
+@pytest.mark.parametrize("name", LAST_AXIS)
+def test_a_last_axis_that_is_the_rows_of_sequences_is_refused(name):
+    op, instead = LAST_AXIS[name]
+    for lengths in ([2, 1], [3], [[1], [3]]):
+        with pytest.raises(ValueError, match=f"^{name}: .*mix the sequences.*{instead}"):
+            op(ones(3, lengths=lengths))
+    assert op(ones(3)).lod() == []
+
+
+def test_axis_0_still_names_all_rows():
+    x = sk.LoDTensor([1, 5, 2], [2, 1])
+    assert (ops.sum(x, 0).item(), ops.argmax(x, 0).item(), len(ops.concat([x, x], 0))) == (8, 1, 4)

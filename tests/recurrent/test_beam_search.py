@@ -136,7 +136,11 @@ def test_mistakes(step, state, error, message):
         sk.beam_search(step, state, start=0, end=1, beam_size=2, max_steps=3)
 
 
-def test_nan_shows_in_the_best_score_of_its_source_alone():
-    state = {"scores": np.array([[-1, np.nan, -2], [-1, -3, -2]])}
-    _, scores = sk.beam_search(lambda _, s: (s["scores"], s), state, start=0, end=None, beam_size=2, max_steps=2)
-    np.testing.assert_array_equal(scores.numpy()[:, 0], [np.nan, np.nan, -2, -3])
+@pytest.mark.parametrize("score", [np.nan, np.inf])
+@pytest.mark.parametrize("column", [0, 1, 69])
+def test_a_score_that_cannot_be_ranked_is_refused(score, column, device):
+    table = -np.ones((2, 70))
+    table[1, column] = score
+    state = sk.LoDTensor(table, device=device)
+    with pytest.raises(ValueError, match=f"{score} for token 1 of source 1"):
+        sk.beam_search(lambda _, s: (s, s), state, start=0, end=None, beam_size=1, max_steps=2)
