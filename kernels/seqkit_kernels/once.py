@@ -1,18 +1,71 @@
-"""Computing things once, in ways that are safe with threads and across a fork."""
+"""Computing things once, in ways that are safe with threads, with Ctrl-C and across a fork."""
 
 import logging  # noqa: F401  # registers its fork hook before ours, so a fork takes its lock, which Numba needs, last
 import os
+import signal
 import threading
 from collections.abc import Callable, Hashable
-from functools import cache, wraps
+from contextlib import ExitStack
+from functools import cache, partial, wraps
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-compiling = threading.RLock()
-"""A fork waits for it, or the child would inherit a compiler's own locks while they are held."""
+_Handler = Callable[[int, FrameType | None], object]
 
-_held_across_forks = [compiling]
+
+class _HeldSignals:
+    """From now until `release()`, Python's signal handlers wait. They only ever run in the main thread."""
+
+    def __init__(self) -> None:
+        self._holding, self._afterwards = False, ExitStack()
+        handled = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
+        self._handlers = {number: handler for number in handled if callable(handler := signal.getsignal(number))}
+        for number, handler in self._handlers.items():
+            signal.signal(number, partial(self._receive, handler))
+        self._holding = True
+
+    def _receive(self, handler: _Handler, number: int, frame: FrameType | None) -> None:
+        """Passes signals on when it is not holding, since one may cut short the swapping of handlers."""
+        if self._holding:
+            # Not with `frame`, whose LLVM objects the cycle collector would then free in an order that crashes.
+            self._afterwards.callback(handler, number, None)
+        else:
+            handler(number, frame)
+
+    def release(self) -> None:
+        with self._afterwards:
+            self._holding = False
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+
+
+class _Compiling:
+    """Within `with compiling:`, other threads that compile, forks and Ctrl-C all wait.
+
+    A forked child would inherit a compiler's own locks while they are held. An exception from a signal's handler
+    would leave Numba half imported, or its registries half filled, for the rest of the process. Code that Ctrl-C
+    may stop takes `compiling.lock` instead.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._held: list[_HeldSignals] = []  # for each time that the lock's owner has entered
+
+    def __enter__(self) -> None:
+        signals = _HeldSignals()
+        self.lock.acquire()
+        self._held.append(signals)
+
+    def __exit__(self, *_: object) -> None:
+        signals = self._held.pop()
+        self.lock.release()
+        signals.release()
+
+
+compiling = _Compiling()
+_held_across_forks = [compiling.lock]
 
 
 def hold_across_forks(lock: Any) -> None:

@@ -1,13 +1,19 @@
 """Settings that last for a `with` block, separately in each thread."""
 
+import io
 import threading
 from collections.abc import Callable
 from functools import wraps
+from itertools import repeat
+from operator import attrgetter
+from types import GeneratorType
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from seqkit_kernels.formula import FLOAT32
+
+from .suspending import Resume, in_stretches, relayed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,23 +25,32 @@ class _Mode(threading.local):
     path: str | None = None  # overrides the path of every block and layer, for parity checks
     device: Any = None  # in a parity check, the back end to which every op moves its operands
     learning = True  # whether running statistics follow the data; not in a check
-    draw_key: Any = None  # under PyTorch, a function that takes the keys of random draws from its generator
+    draw_key: Any = None  # under PyTorch or `keys_restored`, a function that gives the keys of random draws
     fast = False  # whether products may give up the invariance promise
     float: np.dtype = FLOAT32  # float64 in a gradient check, where it also replaces every float32 operand
 
     def __init__(self) -> None:
         """Every setting is in the thread's own dict from the start, so that one update restores them all."""
-        vars(self).update({name: value for name, value in vars(_Mode).items() if name[0] != "_"}, _previous=None)
+        vars(self).update({name: value for name, value in vars(_Mode).items() if name[0] != "_"}, _previous={})
 
 
 mode = _Mode()
 
 
-class using:
-    """Changes settings of `mode`. A class, because a generator's context manager takes four times as long.
+def _uninterruptible_exit() -> Callable[..., None]:
+    """An `__exit__` that does `vars(mode).update(mode._previous)` without running any Python code.
 
-    Ctrl-C can land on the way into any `__exit__`, so code that runs at every step uses this as a decorator.
+    Ctrl-C can land on the way into any Python function, before its first `try`. So this is made of built-ins: a
+    file's `__exit__` is the one that ignores its arguments, and it calls `close()`.
     """
+    closer: Any = io.IOBase()
+    restorations = map(dict.update, map(vars, repeat(mode)), map(attrgetter("_previous"), repeat(mode)))
+    closer.close = restorations.__next__
+    return closer.__exit__
+
+
+class using:
+    """Changes settings of `mode`, for a `with` block or as a decorator. Ctrl-C cannot leave them changed."""
 
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
@@ -43,28 +58,49 @@ class using:
     def __enter__(self) -> None:
         """What to restore is kept with the thread, so one object may be entered again, or from several threads."""
         current = mode.__dict__
-        current |= {**self._settings, "_previous": {**current}}  # with no call after it, at which Ctrl-C could land
+        previous = {name: current[name] for name in (*self._settings, "_previous")}
+        current |= {**self._settings, "_previous": previous}  # with no call after it, at which Ctrl-C could land
 
-    def __exit__(self, *_: object) -> None:
-        current = mode.__dict__
-        current |= current["_previous"]
+    __exit__ = staticmethod(_uninterruptible_exit())
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)
-        def within(*arguments: P.args, **options: P.kwargs) -> T:
+        def within(*arguments: P.args, **options: P.kwargs) -> Any:
             current = mode.__dict__
             previous = {**current}
             try:
                 current |= self._settings
-                return function(*arguments, **options)
+                result = function(*arguments, **options)
             finally:
                 current |= previous
+            return relayed(result, self._new_resume()) if isinstance(result, GeneratorType) else result
 
-        return within
+        return in_stretches(function, self._new_resume) or within
+
+    def _new_resume(self) -> Resume:
+        """For a body that suspends. These settings, and those of its own `with` blocks, hold only while it runs."""
+        own = self._settings
+
+        def resume(method: Callable[[Any], Any], value: Any) -> Any:
+            nonlocal own
+            current = mode.__dict__
+            outside = {**current}
+            try:
+                current |= own
+                return method(value)
+            finally:
+                inside = {**current}
+                current |= outside
+                own = {name: now for name, now in inside.items() if name in self._settings or now is not outside[name]}
+
+        return resume
 
 
 def no_grad() -> using:
-    """Within `with sk.no_grad():`, or a function decorated `@sk.no_grad()`, nothing is kept for a backward pass."""
+    """Within `with sk.no_grad():`, or a function decorated `@sk.no_grad()`, nothing is kept for a backward pass.
+
+    Decorate a generator or coroutine: the setting then holds while its body runs, and not while that is suspended.
+    """
     return using(recording=False)
 
 

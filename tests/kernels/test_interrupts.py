@@ -1,9 +1,11 @@
 """Ctrl-C stops a long kernel, and leaves the library as it was."""
 
 import itertools
+import os
 import sys
 
 import numpy as np
+import pytest
 
 import seqkit as sk
 from seqkit import nn, ops
@@ -94,3 +96,29 @@ def test_an_interrupt_at_the_start_of_any_function_of_a_step_leaves_no_state():
             sys.settrace(tracer)
         assert vars(mode) == settings
     assert calls > 200 and step() == expected
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("numba.core.types.abstract", "SIGINT"), ("numba.np.arrayobj", "SIGALRM")]
+)
+def test_an_interrupt_while_numba_loads_arrives_afterwards_and_breaks_no_op(module, name, run_python):
+    script = f"""
+        import signal, sys
+        from concurrent.futures import ThreadPoolExecutor
+        from seqkit import ops
+
+        def interrupt(event, arguments):
+            if event == "exec" and getattr(arguments[0], "co_filename", "").endswith(path):
+                signal.raise_signal(signal.{name})
+
+        path = {module.replace(".", os.sep) + ".py"!r}
+        signal.signal(signal.{name}, signal.default_int_handler)
+        sys.addaudithook(interrupt)
+        try:
+            ops.top_k([1.0, 3, 2], 1)
+        except KeyboardInterrupt:
+            with ThreadPoolExecutor(1) as other:
+                print(other.submit(ops.top_k, [1.0, 3, 2], 1).result()[1].item())
+            print(signal.getsignal(signal.{name}) is signal.default_int_handler)
+        """
+    assert run_python(script).split() == ["1", "True"]

@@ -125,6 +125,6 @@ def test_a_decoder_refuses_nan(device):
     with pytest.raises(ValueError, match="crf_decoding: emission holds NaN"):
         ops.crf_decoding(spoilt, moves)
     with pytest.raises(ValueError, match="crf_decoding: transition holds NaN"):
-        ops.crf_decoding(clean, moves + [0, np.nan])
+        ops.crf_decoding(clean, moves + np.array([0, np.nan]))
     with pytest.raises(ValueError, match="ctc_greedy_decoder: x holds NaN"):
         ops.ctc_greedy_decoder(spoilt)
