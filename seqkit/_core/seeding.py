@@ -1,73 +1,121 @@
-"""The process's random state: a stream each for initial weights, the keys of draws on tensors, and shuffling."""
+"""The process's random state: a stream each for initial weights, the keys of draws on tensors, shuffling and forks.
+
+In an MPI job, what one rank does alone must not move the streams that all share. There the last three stand still,
+and draws come from branches: a copy for each purpose, which is a named stream like the others.
+`distributed` moves the streams on, and drops the branches, when the ranks average their gradients.
+"""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import threading
 from typing import Any
 
 import numpy as np
 
 from .arguments import whole_number
-from .mode import mode
+from .mode import mode, using
 
-_streams: dict[str, np.random.Generator] = {}
-_rank = 0
+Streams = dict[str, np.random.Generator]
+States = dict[str, Any]
+
+_NAMES = ("weights", "keys", "order", "forks")
+_streams: Streams = {}
+_rank, _branching = 0, False
 
 
-def _start(entropy: int | None) -> None:
-    _streams["weights"], _streams["keys"], _streams["order"] = np.random.default_rng(entropy).spawn(3)
+def _started(entropy: int | None) -> Streams:
+    return dict(zip(_NAMES, np.random.default_rng(entropy).spawn(len(_NAMES)), strict=True))
 
 
 def seed(n: int) -> None:
     """Make initial weights, random draws and shuffles repeat from here on, on every path and device."""
-    _start(whole_number("seed", "n", n, least=0))
+    resume(_started(whole_number("seed", "n", n, least=0)))
+
+
+def derived(stream: np.random.Generator, purpose: str) -> np.random.Generator:
+    """An independent stream, which follows from where `stream` stands and does not move it."""
+    return np.random.default_rng([*purpose.encode(), stream.bit_generator.state["state"]["state"]])
+
+
+def _stream(name: str, purpose: str) -> np.random.Generator:
+    """Validation runs under `no_grad`, and so has branches of its own, which follow the keys to be new at each step."""
+    if not _branching:
+        return _streams[name]
+    branch = f"{name}/{purpose}" if mode.recording else f"no_grad/{name}/{purpose}"
+    if branch not in _streams:
+        _streams[branch] = copy.deepcopy(_streams[name]) if mode.recording else derived(_streams["keys"], branch)
+    return _streams[branch]
 
 
 def weight_generator() -> np.random.Generator:
     return _streams["weights"]
 
 
-def order_generator() -> np.random.Generator:
-    return _streams["order"]
+def order_generator(sequences: int, sizes: str) -> np.random.Generator:
+    """For shuffling this many sequences into batches of these sizes, which tells a job's data sets apart."""
+    return _stream("order", f"{sequences}/{sizes}")
+
+
+def _key_from(stream: np.random.Generator) -> int:
+    return int(stream.integers(2**63)) ^ _rank
 
 
 def next_key() -> int:
     """A key for one call of a random op or of a block that contains some."""
-    return mode.draw_key() if mode.draw_key else int(_streams["keys"].integers(2**63)) ^ _rank
+    return mode.draw_key() if mode.draw_key else _key_from(_stream("keys", "draws"))
 
 
-def draw_apart(rank: int) -> None:
+def join_job(rank: int) -> None:
     """Ranks draw differently on tensors, yet from equal streams, so that one rank's checkpoint resumes them all."""
-    global _rank
-    _rank = rank
+    global _rank, _branching
+    _rank, _branching = rank, True
 
 
-def states() -> dict[str, Any]:
+def states() -> States:
     """Where each stream stands, in plain numbers and strings."""
-    return {name: stream.bit_generator.state for name, stream in _streams.items()}
+    return {name: stream.bit_generator.state for name, stream in dict(_streams).items()}
 
 
-def streams_from(saved: dict[str, Any]) -> dict[str, np.random.Generator]:
+def _stream_from(state: dict[str, Any]) -> np.random.Generator:
+    stream = np.random.Generator(np.random.PCG64(0))
+    stream.bit_generator.state = state
+    return stream
+
+
+def streams_from(saved: States) -> Streams:
     """New streams that go on from `states()`; `resume` puts them to use."""
-    streams = {name: np.random.Generator(np.random.PCG64()) for name in _streams}
-    for name, stream in streams.items():
-        stream.bit_generator.state = saved[name]
+    streams = {name: _stream_from(saved[name]) for name in ("weights", "keys", "order", *saved)}
+    if "forks" not in streams:  # a checkpoint of format version 1
+        streams["forks"] = derived(streams["keys"], "forks")
     return streams
 
 
-def resume(streams: dict[str, np.random.Generator]) -> None:
-    _streams.update(streams)
+def resume(streams: Streams) -> None:
+    global _streams
+    _streams = dict(streams)
 
 
-@contextmanager
-def keys_restored(n: int | None = None) -> Iterator[None]:
-    """Draws inside, seeded by `n` if it is given, do not disturb the draws that follow."""
-    before = _streams["keys"]
-    _streams["keys"] = copy.deepcopy(before) if n is None else np.random.default_rng(n)
-    try:
-        yield
-    finally:
-        _streams["keys"] = before
+def keys_restored(n: int | None = None) -> using:
+    """This thread's draws inside, seeded by `n` if it is given, do not disturb any other draws."""
+    stream = copy.deepcopy(_streams["keys"]) if n is None else np.random.default_rng(n)
+    return using(draw_key=lambda: _key_from(stream))
 
 
-_start(None)
+_bequest = threading.local()  # since several threads may fork at once
+
+
+def _before_fork() -> None:
+    """The child's streams are new, but for a copy of the weights', so that all workers build a model alike."""
+    entropy = int(_stream("forks", "children").integers(2**63))
+    _bequest.streams = _started(entropy) | {"weights": copy.deepcopy(_streams["weights"])}
+
+
+def _in_child() -> None:
+    global _branching
+    _branching = False
+    resume(_bequest.streams)
+
+
+resume(_started(None))
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -35,15 +35,16 @@ def batches(
         raise bad_value("batches: give batch_size, a number of sequences, or max_rows, or both.")
     most = len(rows) if batch_size is None else whole_number("batches", "batch_size", batch_size)
     budget = int(rows.sum()) if max_rows is None else whole_number("batches", "max_rows", max_rows)
-    rng = seeding.order_generator() if seed is None else np.random.default_rng(whole_number("batches", "seed", seed, 0))
-    order = rng.permutation(len(rows)) if shuffle else np.arange(len(rows))
+    rng = None if seed is None else np.random.default_rng(whole_number("batches", "seed", seed, 0))
+    rng = (rng or seeding.order_generator(len(rows), f"{batch_size} {max_rows}")) if shuffle else None
+    order = rng.permutation(len(rows)) if rng else np.arange(len(rows))
     if bucket:
         order = order[rows[order].argsort(kind="stable")]
     offsets, start, result = np.concatenate([[0], rows[order].cumsum()]), 0, []
     while start < len(order):
         fitting = int(offsets.searchsorted(min(int(offsets[start]) + budget, offsets[-1]), "right")) - 1
         result.append(order[start : (start := max(start + 1, min(start + most, fitting)))])
-    return [result[i] for i in rng.permutation(len(result))] if shuffle and bucket else result
+    return [result[i] for i in rng.permutation(len(result))] if rng and bucket else result
 
 
 def rows_of(who: str, lengths: Any) -> np.ndarray:

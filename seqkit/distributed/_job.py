@@ -43,7 +43,7 @@ def world() -> Any:
     neighbours = ranks.Split_type(MPI.COMM_TYPE_SHARED)
     threads.share_default(sum(not cores().isdisjoint(theirs) for theirs in neighbours.allgather(cores())))
     neighbours.Free()
-    seeding.draw_apart(ranks.rank)
+    seeding.join_job(ranks.rank)
     atexit.register(_leave, ranks, os.getpid(), MPI.Is_finalized)
     return ranks
 
@@ -67,20 +67,19 @@ def gather(value: Any) -> list[Any]:
     return list(map(pickle.loads, world().allgather(pickled)))
 
 
-def meet(call: str, numbers: tuple[int, int, int, int] = (0, 0, 0, 0)) -> np.ndarray:
-    """`[ranks, 4]`: every rank's numbers, once it is known that all are in the same call."""
-    mine, everyones = np.array([_CALLS.index(call), *numbers], np.int64), np.empty((size(), 5), np.int64)
+def meet(call: str) -> None:
+    """Wait until it is known that all ranks are in the same call."""
+    mine, everyones = np.array([_CALLS.index(call)], np.int64), np.empty(size(), np.int64)
     request = world().Iallgather(mine, everyones)
     while call == "exit" and not request.Test():  # the others may have much to do yet, and Wait() would spin
         time.sleep(0.02)
     request.Wait()
-    if (others := np.flatnonzero(everyones[:, 0] != mine[0])).size:
-        theirs = _CALLS[everyones[others[0], 0]]
+    if (others := np.flatnonzero(everyones != mine)).size:
+        theirs = _CALLS[everyones[others[0]]]
         raise RuntimeError(
             f"sk.distributed: rank {rank()} has reached {call}, but rank {others[0]} {theirs}. "
             "Every rank must make the same calls in the same order, also when its share of a batch is empty."
         )
-    return everyones[:, 1:]
 
 
 def _let_output_through() -> None:

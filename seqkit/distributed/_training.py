@@ -2,24 +2,23 @@
 
 import heapq
 import math
-import warnings
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .._core import tape
+from .._core import seeding, tape
 from .._core.arguments import whole_number
-from .._core.errors import bad_value
 from .._core.parameter import Parameter
+from .._core.tensor import LoDTensor
 from .._files import checkpoint
 from ..data._batching import rows_of
 from ..nn._layer import members_of
+from ._agreement import note_batch, report, require_agreement
 from ._job import meet, rank, size, world
+from ._streams import move_on
 
 _BUCKET_BYTES = 1 << 24  # large enough that a message's latency does not count
-_latest = {"averaged": 0, "batch": 0}  # whether gradients have been; a digest of what `shard` has had since
 
 
 def broadcast_parameters(model: Any, optimizer: Any = None) -> None:
@@ -33,6 +32,7 @@ def broadcast_parameters(model: Any, optimizer: Any = None) -> None:
         contents = world().bcast(None if rank() else checkpoint.capture(who, model, optimizer))
         if rank():
             checkpoint.restore(f"{who}, rank 0's model", contents, model, optimizer, strict=True)
+        seeding.resume(seeding.streams_from(world().bcast(seeding.states())))
 
 
 def shard(lengths: Any) -> np.ndarray:
@@ -42,7 +42,8 @@ def shard(lengths: Any) -> np.ndarray:
     Shares have nearly equal numbers of rows, not of sequences, and one may be empty.
     """
     rows = rows_of("shard", lengths)
-    _latest["batch"] = zlib.crc32(rows.tobytes())
+    if world():
+        note_batch(rows, lengths.numpy() if isinstance(lengths, LoDTensor) and lengths._lod else None)
     owners, loads = np.empty(len(rows), np.int64), [(0, each) for each in range(size())]
     for seq in (-rows).argsort(kind="stable"):  # the longest first, each to the rank with the least so far
         load, owners[seq] = loads[0]
@@ -55,41 +56,25 @@ def average_gradients(model: Any, rows: int) -> int:
 
     `rows` is what this rank's loss is a mean over: usually its number of rows, or of sequences for a loss on whole
     sequences. The result is then the gradient of that mean over the joined batch. A rank with 0 adds nothing.
+
+    Ranks whose parameters differ, or that passed different batches to `shard`, are an error.
     """
     who = "average_gradients"
-    named = {name: p for name, p in members_of(who, model)._named_parameters().items() if p.requires_grad}
+    parameters = members_of(who, model)._named_parameters()
     rows = whole_number(who, "rows", rows, least=0)
     if not world():
         return rows
-    layout = [f"{name} {parameter.dtype}{list(parameter.shape)}" for name, parameter in named.items()]
-    values = 0 if _latest["averaged"] else sum(zlib.crc32(p.numpy().tobytes()) for p in named.values())
-    numbers = meet(who, (rows, zlib.crc32(repr(layout).encode()), _latest["batch"], values))
-    counts, (_, other_layouts, other_batches, other_values) = numbers[:, 0], (numbers != numbers[0]).any(0)
-    _latest.update(averaged=True, batch=0)
-    if other_layouts:
-        _refuse_layouts(world().allgather(layout))
-    if other_batches:
-        raise bad_value(
-            f"{who}: the ranks passed different batches to shard(). Call broadcast_parameters first, and give "
-            "sk.data.batches a seed, or shuffle=False, in work that only some ranks do."
-        )
-    if other_values:
-        warnings.warn(f"{who}: the ranks start from different parameters; call broadcast_parameters.", stacklevel=2)
-    users = np.array([parameter.grad is not None for parameter in named.values()], np.int32)
+    meet(who)
+    reports = world().allgather(report(parameters, rows))
+    require_agreement(reports)
+    move_on([each.random for each in reports])
+    trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
+    users = np.array([parameter.grad is not None for parameter in trained], np.int32)
     _add_up(users)
-    total = int(counts.sum())
-    for bucket in _buckets([parameter for parameter, used in zip(named.values(), users, strict=True) if used]):
+    total = sum(each.rows for each in reports)
+    for bucket in _buckets([parameter for parameter, used in zip(trained, users, strict=True) if used]):
         _average(bucket, rows / total if rows else 0)
     return total
-
-
-def _refuse_layouts(layouts: list[list[str]]) -> None:
-    other = next(i for i, layout in enumerate(layouts) if layout != layouts[0])
-    differing = sorted(set(layouts[0]) ^ set(layouts[other])) or "their order"
-    raise bad_value(
-        f"average_gradients: the trainable parameters of ranks 0 and {other} differ in {differing}. A layer makes "
-        "them at its first call, so call the model on an empty share too, or call its setup() beforehand."
-    )
 
 
 def _add_up(array: np.ndarray) -> None:

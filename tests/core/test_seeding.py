@@ -1,10 +1,14 @@
 """Initial weights and random draws."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import seqkit as sk
 from seqkit import nn, ops
+from seqkit._core import seeding
 from support import assert_same_bits
 
 
@@ -44,3 +48,49 @@ def test_draws_depend_neither_on_the_device_nor_on_other_sequences_lengths(devic
 def test_bad_seed_is_refused(seed, error):
     with pytest.raises(error, match="seed"):
         sk.seed(seed)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_forked_workers_draw_apart_and_repeatably(run_python, tmp_path):
+    run_python(f"""
+        import multiprocessing
+        import numpy as np, seqkit as sk
+
+        context, path = multiprocessing.get_context("fork"), {str(tmp_path / "run.safetensors")!r}
+
+        def draws():
+            mask, order = sk.ops.bernoulli_like(np.ones(64), 0.5), sk.data.batches([1] * 30, 30)[0]
+            return mask.numpy().tobytes(), order.tobytes(), sk.nn.Dense(2).setup([2]).weight.numpy().tobytes()
+
+        def forked(work=draws):
+            ours, theirs = context.Pipe()
+            (worker := context.Process(target=lambda: theirs.send(work()))).start()
+            result = ours.recv()
+            worker.join()
+            return result
+
+        def family(seed):
+            sk.seed(seed)
+            return [forked(), forked(), forked(forked), draws()]
+
+        first, other = family(1), family(2)
+        assert family(1) == first
+        assert [len(set(each)) for each in zip(*first, *other)] == [8, 8, 2]  # masks, shuffles and weights
+        sk.seed(1)
+        assert draws() == first[-1] == forked(lambda: sk.seed(1) or draws())
+
+        model = sk.nn.Dense(1).setup([1])
+        sk.save(path, model, optimizer := sk.optim.SGD(model, 0.1))
+        expected = forked()
+        sk.load(path, model, optimizer)
+        assert forked() == expected
+        """)
+
+
+def test_setting_up_a_layer_does_not_touch_another_threads_draws():
+    expected = [draws([2]).numpy() for _ in range(2)]
+    sk.seed(0)
+    with seeding.keys_restored(5), ThreadPoolExecutor(1) as other:
+        draws([2])
+        assert_same_bits(other.submit(draws, [2]).result().numpy(), expected[0])
+    assert_same_bits(draws([2]).numpy(), expected[1])

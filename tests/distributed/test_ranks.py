@@ -45,7 +45,7 @@ def job(mpiexec, tmp_path):
     """Runs a script, which sees this module's names, on some ranks."""
 
     def run(script, ranks=2, fails=False, start="from test_ranks import *\nrank = distributed.rank()\n", **environment):
-        environment["PYTHONPATH"] = str(Path(__file__).parent)
+        environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path])
         command = [*mpiexec(ranks), sys.executable, "-c", start + textwrap.dedent(script)]
         done = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
         output = done.stdout + done.stderr
@@ -123,6 +123,71 @@ def test_a_checkpoint_of_rank_0_resumes_every_rank_with_its_own_dropout(job):
         """)
 
 
+def run_epochs(model, optimizer, epochs, after_each=lambda: None):
+    """Each batch and a mask drawn for it. The last batch of an epoch has one sequence, which leaves a rank nothing."""
+    data, seen = sk.LoDTensor(np.ones((21, 2), "f"), [3] * 7), []
+    for _ in range(epochs):
+        for batch in sk.data.batches(data, 3):
+            x, mask = data[batch[distributed.shard(data[batch])]], None
+            optimizer.zero_grad()
+            if len(x):
+                mask = ops.bernoulli_like(np.ones(64), 0.5).numpy().tobytes()
+                ops.mean(model(x)).backward()
+            distributed.average_gradients(model, x.shape[0])
+            optimizer.step()
+            seen.append((batch.tolist(), mask))
+        after_each()
+    return seen
+
+
+def new_run():
+    sk.seed(0)
+    model = nn.Sequential(nn.Dense(8), nn.Dropout(0.5), nn.BatchNorm(), nn.Dense(1)).setup([2])
+    return model, optim.SGD(model, 0.1)
+
+
+def test_empty_shares_and_validation_on_one_rank_leave_the_random_streams_in_step(job):
+    alone = [batch for batch, _ in run_epochs(*new_run(), 3)]
+    job(f"""
+        def validate():
+            sk.data.batches([1, 2, 3, 4], 3)
+            with sk.no_grad():
+                sk.data.batches([3] * 7, 3)
+                nn.Dropout(0.5)(nn.Dense(3)(np.ones((2, 2), "f")))
+
+        expected = run_epochs(*new_run(), 3)
+        masks = [mask for seen in distributed.gather(expected) for _, mask in seen if mask]
+        assert [batch for batch, _ in expected] == {alone} and len(set(masks)) == len(masks) == 15
+        for validator in (0, 1):
+            assert run_epochs(*new_run(), 3, lambda: rank == validator and validate()) == expected
+            assert len(set(distributed.gather(nn.Dense(2).setup([1]).weight.numpy().tobytes()))) == 2
+            distributed.average_gradients([], 1)
+            assert len(set(distributed.gather(nn.Dense(2).setup([1]).weight.numpy().tobytes()))) == 1
+
+        run_epochs(*(run := new_run()), 1, lambda: rank or (validate(), sk.save("run", *run)))
+        resumed = new_run()
+        rank or sk.load("run", *resumed)
+        distributed.broadcast_parameters(*resumed)
+        assert run_epochs(*resumed, 2) == expected[3:]
+        """)
+
+
+def test_a_rank_draws_anew_at_each_step_whatever_the_others_do(job):
+    job("""
+        def draw():
+            orders.add(sk.data.batches([1] * 50, 64)[0].tobytes())
+            masks.add(ops.bernoulli_like(np.ones(64), 0.5).numpy().tobytes())
+
+        distributed.broadcast_parameters(model := nn.Dense(2).setup([3]))
+        orders, masks = set(), set()
+        for _ in range(3):
+            for each in (draw, sk.no_grad()(draw), sk.no_grad()(draw)):
+                rank and each()
+                distributed.average_gradients(model, 1)
+        assert len(orders) == len(masks) == 9 * rank
+        """)
+
+
 FAILURES = {
     "raises": ("assert rank == 0, 'my mistake'\ndistributed.gather(0)", "AssertionError: my mistake"),
     "raises while the other is in the user's own call": (
@@ -139,6 +204,29 @@ FAILURES = {
         "differ in ['bias float32[2]', 'weight float32[3, 2]']",
     ),
     "shards another batch": ("distributed.shard([1, rank])\ndistributed.average_gradients([], 1)", "different batches"),
+    "shards another batch before the same one": (
+        "distributed.shard([1, rank])\ndistributed.shard([1])\ndistributed.average_gradients([], 1)",
+        "different batches",
+    ),
+    "shards other data of the same lengths": (
+        "distributed.shard(sk.LoDTensor([1, rank], [1, 1]))\ndistributed.average_gradients([], 1)",
+        "different batches",
+    ),
+    "shuffles equal lengths into another order": (
+        "sk.seed(rank)\ndistributed.shard(np.full(8, 5)[sk.data.batches([5] * 8, 4)[0]])\n"
+        "distributed.average_gradients([], 1)",
+        "shuffled the data differently",
+    ),
+    "starts from other parameters": (
+        "distributed.average_gradients(nn.Dense(2).setup([3]), 1)",
+        "different values in ['weight']. Call broadcast_parameters",
+    ),
+    "changes a frozen parameter later": (
+        "distributed.broadcast_parameters(model := nn.Dense(2).setup([3]))\nmodel.freeze()\n"
+        "distributed.average_gradients(model, 1)\nrank and model.bias.assign([0, 1])\n"
+        "distributed.average_gradients(model, 1)",
+        "different values in ['bias']",
+    ),
     "has another model": ("distributed.broadcast_parameters(nn.Dense(2 + rank).setup([3]))", "weight has shape (3, 2)"),
 }
 
@@ -155,7 +243,6 @@ def test_the_job_ends_when_a_rank_raises_before_it_joins(job):
 
 
 def test_ranks_never_train_apart_in_silence(job, run_python):
-    assert "call broadcast_parameters" in job("distributed.average_gradients(nn.Dense(2).setup([3]), 1)")
     script = "import sys, seqkit as sk\nsys.modules['mpi4py'] = None\nsk.distributed.size()"
     assert "seqkit[mpi]" in job(script, fails=True, start="")
     script = """
