@@ -27,9 +27,22 @@ def _started(entropy: int | None) -> Streams:
     return dict(zip(_NAMES, np.random.default_rng(entropy).spawn(len(_NAMES)), strict=True))
 
 
+class _PrivateKeys:
+    """The stream of `keys_restored`, which one thread draws from in place of the process's."""
+
+    def __init__(self, stream: np.random.Generator) -> None:
+        self.stream = stream
+
+    def __call__(self) -> int:
+        return _key_from(self.stream)
+
+
 def seed(n: int) -> None:
     """Make initial weights, random draws and shuffles repeat from here on, on every path and device."""
-    resume(_started(whole_number("seed", "n", n, least=0)))
+    streams = _started(whole_number("seed", "n", n, least=0))
+    if isinstance(mode.draw_key, _PrivateKeys):
+        mode.draw_key.stream, streams["keys"] = streams["keys"], _streams["keys"]
+    resume(streams)
 
 
 def derived(stream: np.random.Generator, purpose: str) -> np.random.Generator:
@@ -97,8 +110,7 @@ def resume(streams: Streams) -> None:
 
 def keys_restored(n: int | None = None) -> using:
     """This thread's draws inside, seeded by `n` if it is given, do not disturb any other draws."""
-    stream = copy.deepcopy(_streams["keys"]) if n is None else np.random.default_rng(n)
-    return using(draw_key=lambda: _key_from(stream))
+    return using(draw_key=_PrivateKeys(copy.deepcopy(_streams["keys"]) if n is None else np.random.default_rng(n)))
 
 
 _bequest = threading.local()  # since several threads may fork at once

@@ -94,3 +94,15 @@ def test_setting_up_a_layer_does_not_touch_another_threads_draws():
         draws([2])
         assert_same_bits(other.submit(draws, [2]).result().numpy(), expected[0])
     assert_same_bits(draws([2]).numpy(), expected[1])
+
+
+def test_a_seed_within_a_check_repeats_its_draws_and_no_others():
+    sk.seed(1)
+    seeded = draws([2]).numpy()
+    sk.seed(0)
+    with seeding.keys_restored(5):
+        sk.seed(1)
+        assert_same_bits(draws([2]).numpy(), seeded)
+    following = draws([2]).numpy()
+    sk.seed(0)
+    assert_same_bits(draws([2]).numpy(), following)
