@@ -11,8 +11,7 @@ import numpy as np
 from seqkit_kernels import formula as f
 
 from .._core import seeding
-from .._core.errors import bad_value
-from .._core.tensor import LoDTensor, constant, has_rows
+from .._core.tensor import LoDTensor, constant
 from .dense import Map, row_shaped
 from .sequence import expand, lengths, positions
 
@@ -36,8 +35,6 @@ def outermost_keys(x: LoDTensor, every_step: bool = True) -> LoDTensor:
     """`[len(x), 1]` fresh keys."""
     if x._trace is None:
         return mix(constant(seeding.next_key(), f.INT64, x), constant(np.arange(len(x))[:, None], f.INT64, x))
-    if not has_rows(x):
-        raise bad_value("a cell cannot draw at random for a parameter; draw for its input or state.")
     return x._trace.fresh_keys(every_step)
 
 

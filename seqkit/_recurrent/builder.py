@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from seqkit_kernels.backend import Backend, Shape
 from seqkit_kernels.formula import BOOL, INT64
 
@@ -18,7 +20,7 @@ from .trace import Symbol, Trace, numbers
 
 class Traced(NamedTuple):
     """A finished block. Its inputs are the step inputs, the step index if `indexed`, the static inputs,
-    each sequence's random key if `keyed`, the memories' first values, and `captures`."""
+    each sequence's random key if `keyed`, the memories' first values, the shared inputs, and `captures`."""
 
     planned: Planned
     captures: tuple[LoDTensor, ...]
@@ -29,12 +31,13 @@ class Traced(NamedTuple):
 class Builder(Trace):
     most_values = 2048  # compiling this many takes minutes
 
-    def __init__(self, backend: Backend, generating: bool = False, reusable: bool = False) -> None:
-        super().__init__(backend, None if reusable else mode.trace, reusable)
+    def __init__(self, backend: Backend, generating: bool = False) -> None:
+        super().__init__(backend, mode.trace)
         self.generating = generating
         self.steps: list[Symbol] = []
         self.statics: list[Symbol] = []
         self.memories: list[Symbol] = []
+        self.shared: list[Symbol] = []
         self.updates: dict[int, Symbol] = {}
         self.stop: list[Symbol] = []
         self._keys: Symbol | None = None
@@ -45,9 +48,18 @@ class Builder(Trace):
         structure = SymbolicLoD(len(self.specs), depth, static) if depth else None
         return self.symbol(Spec((ROWS, *x.shape[1:]), x.dtype, structure))
 
-    def step(self, x: LoDTensor, innermost: bool = False) -> Symbol:
-        self.steps.append(self._input(x, 0 if innermost else x._lod.depth - 1, static=False))
+    def step(self, x: LoDTensor) -> Symbol:
+        self.steps.append(self._input(x, x._lod.depth - 1, static=False))
         return self.steps[-1]
+
+    def step_row(self, row_shape: Shape, dtype: np.dtype) -> Symbol:
+        self.steps.append(self.symbol(Spec((ROWS, *row_shape), dtype)))
+        return self.steps[-1]
+
+    def share(self, shape: Shape, dtype: np.dtype) -> Symbol:
+        """An input that all rows share, like a capture, but which each run is given anew."""
+        self.shared.append(self.symbol(Spec(shape, dtype)))
+        return self.shared[-1]
 
     def static(self, x: LoDTensor) -> Symbol:
         self.statics.append(self._input(x, x._lod.depth if x._lod else 0, static=True))
@@ -112,14 +124,18 @@ class Builder(Trace):
         steps = self.steps + ([] if self.generating else index)
         statics = self.statics + ([] if self._keys is None else [self._keys])
         updates = [self.updates[memory._number] for memory in self.memories]
-        captures = list(self.captures.values())
-        groups = (steps, statics, self.memories, [symbol for _, symbol in captures], updates, outputs, self.stop)
+        captures = tuple([x for x, _ in self.captures.values()])
+        if self.versions != [x._version for x in captures]:
+            raise bad_value(
+                "a parameter was changed inside a block or cell that had used it already. The loop runs after the "
+                "Python has ended, so that use would see the new values. Assign before its first use."
+            )
+        shared = self.shared + [symbol for _, symbol in self.captures.values()]
+        groups = (steps, statics, self.memories, shared, updates, outputs, self.stop)
         block = Block(tuple(self.specs), tuple(self.nodes), *map(numbers, groups))  # type: ignore[arg-type]
-        return Traced(
-            planned(block), tuple(x for x, _ in captures), len(steps) > len(self.steps), self._keys is not None
-        )
+        return Traced(planned(block), captures, len(steps) > len(self.steps), self._keys is not None)
 
     def release(self) -> None:
         super().release()
-        self.steps, self.statics, self.memories, self.updates, self.stop = [], [], [], {}, []
+        self.steps, self.statics, self.memories, self.shared, self.updates, self.stop = [], [], [], [], {}, []
         self._keys = self._index = None

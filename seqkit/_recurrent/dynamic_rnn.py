@@ -1,11 +1,14 @@
 """The public face of the engine."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from seqkit_kernels.backend import Shape
 from seqkit_kernels.formula import INT64
 
 from .._core import lod
@@ -15,9 +18,10 @@ from .._core.errors import bad_type, bad_value
 from .._core.mode import mode, no_grad
 from .._core.op import apply, widened
 from .._core.tensor import LoDTensor, constant, has_rows, zero
-from .._primitives import random
+from .._primitives import dense, random, rules
 from .._primitives.dense import as_tensor
 from .._primitives.indexing import take
+from .._primitives.sequence import lengths
 from .builder import Builder, Traced
 from .plan import explain
 from .run import Schedule
@@ -72,6 +76,7 @@ class DynamicRNN:
         self._steps: list[LoDTensor] = []
         self._statics: list[LoDTensor] = []
         self._inits = [zero(INT64, backend)] * len(builder.memories)
+        self._fills: dict[int, LoDTensor] = {}  # by memory, the tensors given as `value`
         self._outputs: list[Symbol] = []
         self._records: list[tuple[LoDTensor, Symbol]] = []
         try:
@@ -81,6 +86,8 @@ class DynamicRNN:
             traced = builder.finish(self._outputs + [symbol for _, symbol in self._records])
             mode.trace = builder.parent
             self._memories, self._recording = builder.memories, builder.recording
+            for index, value in self._fills.items():
+                self._inits[index] = _filled(self._memories[index], value, self._batch_inputs()[0])
             self._keys = [random.outermost_keys(self._batch_inputs()[0])] if traced.keyed else []
             self._traced, self._versions = traced, [x._version for x in traced.captures]
         finally:
@@ -110,18 +117,21 @@ class DynamicRNN:
         return builder.static(x)
 
     def memory(
-        self, init: LoDTensor | None = None, shape: Sequence[int] | int | None = None, value: float = 0.0
+        self, init: LoDTensor | None = None, shape: Sequence[int] | int | None = None, value: float | LoDTensor = 0.0
     ) -> LoDTensor:
         """A value carried from step to step, which `update_memory` must give a next value.
 
         It starts as `init`, which has one row per sequence; or as rows of `shape` filled with `value`, in the
-        dtype of the first floating-point step input, else float32.
+        dtype of the first floating-point step input, else float32. `value` may be a tensor that broadcasts to
+        `shape`, such as a learnt first state, and then gets its gradient.
         """
         builder = self._inside("memory")
         sizes = None if shape is None else [shape] if isinstance(shape, int | np.integer) else shape
         row_shape = None if sizes is None else tuple(whole_number("DynamicRNN.memory", "shape", n) for n in sizes)
         if isinstance(init, int) or (isinstance(init, list | tuple) and len(init) == 1 and type(init[0]) is int):
             raise bad_type(f"DynamicRNN.memory: the first argument is init. For zeros write memory(shape={init}).")
+        if init is not None and isinstance(value, LoDTensor):
+            raise bad_value("DynamicRNN.memory: init and value would both be the first value; give one of them.")
         if init is not None:
             init = self._from_outside("memory", init)
             if row_shape not in (None, init.shape[1:]) or (init._trace and init._lod):
@@ -135,7 +145,11 @@ class DynamicRNN:
         else:
             dtype = next((x.dtype for x in self._steps if x.dtype.kind == "f"), mode.float)
             init = zero(dtype, builder.backend)
-            self._inits.append(init if str(float(value)) == "0.0" else constant(float(value), dtype, init))
+            if not isinstance(value, Real):
+                self._fills[len(self._inits)] = _one_row(value, row_shape)
+            elif str(float(value)) != "0.0":
+                init = constant(float(value), dtype, init)
+            self._inits.append(init)
             return builder.memory(row_shape, dtype)
         self._declare(self._inits, init)
         return builder.memory(row_shape, init.dtype)
@@ -254,3 +268,23 @@ class DynamicRNN:
             run = apply if key[1] == mode.recording else no_grad()(apply)
             self._results[key] = run(op, *self._steps, *self._statics, *self._keys, *self._inits, *captures)
         return self._results[key]
+
+
+def _one_row(value: Any, row_shape: Shape) -> LoDTensor:
+    """A memory's `value`, with no more axes than a row."""
+    value = widened(as_tensor("DynamicRNN.memory", value))
+    shape = value.shape[max(value.ndim - len(row_shape), 0) :]
+    stretches = all(size in (1, wanted) for size, wanted in zip(reversed(shape), reversed(row_shape), strict=False))
+    if value._trace or not stretches or math.prod(shape) != math.prod(value.shape):
+        raise bad_value(
+            f"DynamicRNN.memory: value must be the same for all sequences and broadcast to the shape "
+            f"{list(row_shape)}, but is {rules.show(value.shape)}. For one row per sequence, use init=."
+        )
+    return dense.reshape(value.with_lengths(None) if value._lod else value, shape)
+
+
+def _filled(memory: Symbol, value: LoDTensor, batch: LoDTensor) -> LoDTensor:
+    """`value` as the first value of `memory`, for each outermost sequence of `batch`."""
+    while batch._lod:
+        batch = lengths(batch)
+    return dense.for_each_row(dense.astype(value._moved(batch._backend), memory.dtype), batch, memory.shape[1:])

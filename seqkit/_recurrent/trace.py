@@ -51,18 +51,16 @@ class Symbol(LoDTensor):
 
 
 class Trace:
-    """A graph being recorded. Ops on real tensors alone still run at once, and their results are captured.
-
-    A `reusable` trace records those ops too, so that it stays right when the parameters in it change.
-    """
+    """A graph being recorded. Ops on real tensors alone still run at once, and their results are captured."""
 
     most_values: int | None = None
 
-    def __init__(self, backend: Backend, parent: Trace | None = None, reusable: bool = False) -> None:
-        self.backend, self.parent, self.reusable, self.recording = backend, parent, reusable, mode.recording
+    def __init__(self, backend: Backend, parent: Trace | None = None) -> None:
+        self.backend, self.parent, self.recording = backend, parent, mode.recording
         self.specs: list[Spec] = []
         self.nodes: list[Node] = []
         self.captures: dict[int, tuple[LoDTensor, Symbol]] = {}  # by the id() of the tensor
+        self.versions: list[int | None] = []  # of each capture, at its first use
         self._first_with_lod: dict[Any, Symbol] = {}
 
     def symbol(self, spec: Spec) -> Symbol:
@@ -80,7 +78,7 @@ class Trace:
     def owner(self, inputs: Sequence[LoDTensor]) -> Trace | None:
         """The innermost trace that an op on `inputs` belongs to."""
         for x in inputs:
-            if x._trace is self or self.reusable:
+            if x._trace is self:
                 return self
         return self.parent and self.parent.owner(inputs)
 
@@ -100,6 +98,7 @@ class Trace:
                     "rnn.step_input(x) to step through it, or rnn.static_input(x) for each step to see it whole."
                 )
             self.captures[id(x)] = x, self.symbol(spec_of(x))
+            self.versions.append(x._version)
         return self.captures[id(x)][1]
 
     def record(self, op: Op, inputs: Sequence[Any]) -> Any:

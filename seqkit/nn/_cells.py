@@ -1,9 +1,10 @@
 """Single steps of the standard recurrences. They work in a block, in `Recurrent`, and on their own."""
 
 import math
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
-from .. import ops
 from .._core.arguments import whole_number
 from .._core.errors import bad_type, bad_value
 from .._core.parameter import Parameter
@@ -12,8 +13,15 @@ from .._primitives import dense, rules
 from .._primitives.products import affine
 from ..ops._gates import blend, lstm_gates
 from ..ops._pointwise import activate, checked_activation
+from ..ops._shape import split
 from ._builtin import BuiltIn, learns_input_size
 from ._init import uniform
+
+Equations = tuple[Callable[..., Any], tuple[Parameter | None, ...], tuple[str, ...]]
+"""`(step, weights, settings)`, such that `step(x, state, *weights, *settings)` is the next state.
+
+`step` reads nothing but its arguments, which is what allows its graph to be kept from call to call.
+"""
 
 
 class _Cell(BuiltIn):
@@ -24,6 +32,11 @@ class _Cell(BuiltIn):
     def __init__(self, hidden_size: int, bias: bool) -> None:
         self.hidden_size, self._has_bias = whole_number(type(self).__name__, "hidden_size", hidden_size), bias
 
+    @cached_property
+    def state_size(self) -> int | tuple[int, ...]:
+        """The width of the state, or of each of its tensors."""
+        return self.hidden_size
+
     def _add_parameters(self, shapes: tuple[Any, ...], gates: int, **more: tuple[int, ...]) -> None:
         size, width = self.hidden_size, self._width(shapes[0] if shapes else None)
         usual = {"weight_x": (width, gates * size), "weight_h": (size, gates * size), "bias": (gates * size,)}
@@ -31,18 +44,23 @@ class _Cell(BuiltIn):
             if self._has_bias or not name.startswith("bias"):
                 self.add_parameter(name, shape, uniform(1 / math.sqrt(size)))
 
-    def _project(self, x: LoDTensor) -> LoDTensor:
-        self._expect(x)
-        return affine(x, self.weight_x, self.bias)
+    def _equations(self) -> Equations:
+        raise NotImplementedError
 
-    def _state(self, state: Any, projected: LoDTensor) -> LoDTensor:
-        shape = (*projected.shape[:-1], self.hidden_size)
-        if state is None:
-            return dense.zeros(shape, projected)
-        if not isinstance(state, LoDTensor) or state.shape != shape:
-            got = rules.show(state.shape) if isinstance(state, LoDTensor) else f"a {type(state).__name__}"
-            raise bad_value(f"{type(self).__name__}: for this input a state must be {rules.show(shape)}, not {got}.")
-        return state
+    def _step(self, x: LoDTensor, state: Any) -> Any:
+        self._expect(x)
+        step, weights, settings = self._equations()
+        return step(x, state, *weights, *settings)
+
+
+def _state(who: str, state: Any, projected: LoDTensor, weight_h: LoDTensor) -> LoDTensor:
+    shape = (*projected.shape[:-1], weight_h.shape[0])
+    if state is None:
+        return dense.zeros(shape, projected)
+    if not isinstance(state, LoDTensor) or state.shape != shape:
+        got = rules.show(state.shape) if isinstance(state, LoDTensor) else f"a {type(state).__name__}"
+        raise bad_value(f"{who}: for this input a state must be {rules.show(shape)}, not {got}.")
+    return state
 
 
 class RNNCell(_Cell):
@@ -57,8 +75,17 @@ class RNNCell(_Cell):
         self._add_parameters(shapes, 1)
 
     def forward(self, x: LoDTensor, h: LoDTensor | None = None) -> LoDTensor:
-        z = self._project(x)
-        return activate(self.activation, affine(self._state(h, z), self.weight_h, z))
+        return self._step(x, h)
+
+    def _equations(self) -> Equations:
+        return _rnn, (self.weight_x, self.weight_h, self.bias), (self.activation,)
+
+
+def _rnn(
+    x: LoDTensor, h: LoDTensor | None, weight_x: LoDTensor, weight_h: LoDTensor, bias: LoDTensor | None, activation: str
+) -> LoDTensor:
+    z = affine(x, weight_x, bias)
+    return activate(activation, affine(_state("RNNCell", h, z, weight_h), weight_h, z))
 
 
 class LSTMCell(_Cell):
@@ -94,14 +121,30 @@ class LSTMCell(_Cell):
         self._add_parameters(shapes, 4, **({"peephole": (3 * self.hidden_size,)} if self._peepholes else {}))
 
     def forward(self, x: LoDTensor, state: Any = None) -> tuple[LoDTensor, LoDTensor]:
-        if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
-            raise bad_type("LSTMCell: the state is a pair, as in cell(x, (h, c)).")
-        z = self._project(x)
-        h, c = (self._state(part, z) for part in state or (None, None))
-        i, f, g, o = ops.split(affine(h, self.weight_h, z), 4)
-        peepholes = ops.split(self.peephole, 3) if self._peepholes else None
-        activations = self.gate_activation, self.candidate_activation, self.cell_activation
-        return lstm_gates(i, f, g, o, c, peepholes, activations)
+        return self._step(x, state)
+
+    def _equations(self) -> Equations:
+        weights = self.weight_x, self.weight_h, self.bias, self.peephole if self._peepholes else None
+        return _lstm, weights, (self.gate_activation, self.candidate_activation, self.cell_activation)
+
+
+def _lstm(
+    x: LoDTensor,
+    state: Any,
+    weight_x: LoDTensor,
+    weight_h: LoDTensor,
+    bias: LoDTensor | None,
+    peephole: LoDTensor | None,
+    gate: str,
+    candidate: str,
+    cell: str,
+) -> tuple[LoDTensor, LoDTensor]:
+    if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+        raise bad_type("LSTMCell: the state is a pair, as in cell(x, (h, c)).")
+    z = affine(x, weight_x, bias)
+    h, c = (_state("LSTMCell", part, z, weight_h) for part in state or (None, None))
+    i, f, g, o = split(affine(h, weight_h, z), 4)
+    return lstm_gates(i, f, g, o, c, None if peephole is None else split(peephole, 3), (gate, candidate, cell))
 
 
 class GRUCell(_Cell):
@@ -143,13 +186,31 @@ class GRUCell(_Cell):
             self._add_parameters(shapes, 3, weight_h=(size, 2 * size), weight_n=(size, size))
 
     def forward(self, x: LoDTensor, h: LoDTensor | None = None) -> LoDTensor:
-        projected = self._project(x)
-        h = self._state(h, projected)
-        x_r, x_z, x_n = ops.split(projected, 3)
-        h_r, h_z, *h_n = ops.split(affine(h, self.weight_h), 3 if self._reset_after else 2)
-        r, z = activate(self.gate_activation, x_r + h_r), activate(self.gate_activation, x_z + h_z)
-        if self._reset_after:
-            n = x_n + r * (h_n[0] if self.bias_n is None else h_n[0] + self.bias_n)
-        else:
-            n = affine(r * h, self.weight_n, x_n)
-        return blend(z, h, activate(self.candidate_activation, n))
+        return self._step(x, h)
+
+    def _equations(self) -> Equations:
+        weights = self.weight_x, self.weight_h, self.bias, self.bias_n, None if self._reset_after else self.weight_n
+        return _gru, weights, (self.gate_activation, self.candidate_activation)
+
+
+def _gru(
+    x: LoDTensor,
+    h: LoDTensor | None,
+    weight_x: LoDTensor,
+    weight_h: LoDTensor,
+    bias: LoDTensor | None,
+    bias_n: LoDTensor | None,
+    weight_n: LoDTensor | None,
+    gate: str,
+    candidate: str,
+) -> LoDTensor:
+    projected = affine(x, weight_x, bias)
+    h = _state("GRUCell", h, projected, weight_h)
+    x_r, x_z, x_n = split(projected, 3)
+    h_r, h_z, *h_n = split(affine(h, weight_h), 3 if weight_n is None else 2)
+    r, z = activate(gate, x_r + h_r), activate(gate, x_z + h_z)
+    if weight_n is None:
+        n = x_n + r * (h_n[0] if bias_n is None else h_n[0] + bias_n)
+    else:
+        n = affine(r * h, weight_n, x_n)
+    return blend(z, h, activate(candidate, n))

@@ -1,82 +1,31 @@
 """Cells run over sequences, in stacks and in both directions."""
 
-from collections.abc import Callable
-from operator import attrgetter
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 from .. import ops
 from .._core.arguments import number, whole_number
 from .._core.errors import bad_type, bad_value
-from .._core.mode import mode
 from .._core.tensor import LoDTensor
 from .._primitives.dense import as_tensor
 from .._primitives.sequence import require_lod
-from .._recurrent.cell import TracedCell, initial_state
-from .._recurrent.plan import explain
+from .._recurrent.cell import initial_state
+from .._recurrent.plan import Planned, explain
 from .._recurrent.scan import checked_path
 from ._basic import dropout
 from ._builtin import learns_input_size
 from ._cells import GRUCell, LSTMCell, RNNCell
 from ._layer import Layer
-
-_TRAINING, _REVISION = attrgetter("training"), attrgetter("_revision")
-_MOST_TRACES = 32
-
-
-class _Runner:
-    """One cell with its traces: one for each signature, until the settings of the cell or its sublayers change."""
-
-    def __init__(self, who: str, cell: Layer) -> None:
-        if not isinstance(cell, Layer):
-            raise bad_type(f"{who}: make_cell must return an nn.Layer, not {type(cell).__name__}.")
-        sizes = getattr(cell, "state_size", getattr(cell, "hidden_size", None))
-        if sizes is None:
-            raise bad_type(
-                f"{who}: {type(cell).__name__} must say how wide its state is. Set self.state_size to a number, "
-                "or to a tuple of numbers if the state is a tuple of tensors."
-            )
-        self.who, self.cell, self.several = who, cell, isinstance(sizes, tuple | list)
-        self.widths = [whole_number(who, "state_size", n) for n in (sizes if self.several else [sizes])]
-        self.latest: TracedCell | None = None
-        self._layers, self._revisions = [cell], [-1]
-        self._traces: dict[Any, TracedCell] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Runner, (self.who, self.cell)
-
-    def _step(self, x: LoDTensor, states: list[LoDTensor]) -> list[LoDTensor]:
-        new = self.cell(x, tuple(states) if self.several else states[0])
-        parts = list(new) if isinstance(new, tuple | list) else [new]
-        if len(parts) != len(states):
-            raise bad_value(
-                f"{self.who}: {type(self.cell).__name__} must return its next state, which by its state_size is "
-                f"{len(states)} tensors, but it returned {len(parts)}."
-            )
-        return parts
-
-    def _signature(self, x: LoDTensor) -> tuple[Any, ...]:
-        return x._shape[1:], x._dtype, x._backend, mode.float, *map(_TRAINING, self._layers)
-
-    def traced(self, x: LoDTensor) -> TracedCell:
-        if self._revisions != list(map(_REVISION, self._layers)) or len(self._traces) > _MOST_TRACES:
-            self._traces = {}
-        traced = self._traces.get(self._signature(x))
-        if traced is None:
-            traced = TracedCell(self.who, self._step, x, [(n,) for n in self.widths], outputs=1, reusable=True)
-            self._layers = list(self.cell._layers().values())
-            self._revisions = [layer._revision for layer in self._layers]
-            self._traces[self._signature(x)] = traced
-        self.latest = traced
-        return traced
+from ._tracing import StateSize, graph_of, state_size_of, widths_of
 
 
 class Recurrent(Layer):
     """Cells run over the innermost sequences of `x [T, D]`, giving `[T, directions * H]` with the same LoD.
 
     `make_cell()` returns a new layer such that `cell(x, state)` is the next state: a tensor, or a tuple whose first
-    tensor is the output. The cell's `state_size` (else its `hidden_size`) gives their widths. Each cell is traced
-    once, and again only when its attributes, its mode or its input's shape or dtype change.
-    `dropout` acts between layers. `cells` lists the cells layer by layer, forward before reverse.
+    tensor is the output. The cell's `state_size` (else its `hidden_size`) gives their widths. A cell's Python runs
+    on symbols, once in each call of this layer, as the body of a `DynamicRNN` block does.
+    `dropout` acts between layers. `cells` lists the cells layer by layer, forward before reverse, and may be changed.
     """
 
     def __init__(
@@ -97,7 +46,12 @@ class Recurrent(Layer):
         self.dropout, self.path = number(who, "dropout", dropout, high=1), path
         self._directions = (False, True) if bidirectional else (bool(reverse),)
         self.cells = [make_cell() for _ in range(whole_number(who, "num_layers", num_layers) * len(self._directions))]
-        self._runners = [_Runner(who, cell) for cell in self.cells]
+        for cell in self.cells:
+            widths_of(who, state_size_of(who, cell))
+        self._plans: list[Planned] = []  # of the last call
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plans": []}
 
     @property
     def path(self) -> str:
@@ -123,41 +77,63 @@ class Recurrent(Layer):
         y, finals = self._run(x, state)
         if self.output_shapes is None:
             self.output_shapes = [y.shape[1:]]
+        who = type(self).__name__
+        if len(set(map(len, finals))) > 1:
+            raise _unlike_states(who, finals)
         parts = [_side_by_side(list(each)) for each in zip(*finals, strict=True)]
-        return y, tuple(parts) if self._runners[0].several else parts[0]
+        return y, tuple(parts) if len(parts) > 1 or type(state_size_of(who, self.cells[0])) is tuple else parts[0]
 
     def explain(self) -> str:
-        """How each cell last ran: what was hoisted, fused, or left op by op."""
-        if any(runner.latest is None for runner in self._runners):
+        """How each cell ran in the last call: what was hoisted, fused, or left op by op."""
+        if not (plans := vars(self).get("_plans")):
             raise bad_value(f"{type(self).__name__}.explain: call the layer, or its setup(), first.")
-        plans = [explain(runner.latest.traced.planned, self._path) for runner in self._runners if runner.latest]
-        return "\n".join(f"cells.{i}\n{plan}" for i, plan in enumerate(plans))
+        return "\n".join(f"cells.{i}\n{explain(planned, self._path)}" for i, planned in enumerate(plans))
 
     def _run(self, x: LoDTensor, state: Any) -> tuple[LoDTensor, list[list[LoDTensor]]]:
-        finals: list[list[LoDTensor]]
-        who, finals = type(self).__name__, []
+        who, cells, directions, path = type(self).__name__, self.cells, self._directions, self._path
         require_lod(who, x := as_tensor(who, x))
-        inits = None if state is None else self._for_each_cell(state, x)
-        while len(finals) < len(self._runners):
+        if not cells or len(cells) % len(directions):
+            raise bad_value(f"{who}: cells must hold {len(directions)} for each layer, but holds {len(cells)} in all.")
+        sizes = [state_size_of(who, cell) for cell in cells]
+        inits = None if state is None else _for_each_cell(who, state, x, sizes)
+        finals: list[list[LoDTensor]] = []
+        plans = []
+        while len(finals) < len(cells):
             x, outputs = dropout(x, self.dropout) if finals and self.training else x, []
-            for reverse in self._directions:
-                traced = self._runners[len(finals)].traced(x)
-                (y,), final = traced.run(x, inits and inits[len(finals)], reverse, self._path)
+            for reverse in directions:
+                i = len(finals)
+                graph, weights = graph_of(who, cells[i], sizes[i], x)
+                (y,), final = graph.run(x, inits and inits[i], reverse, path, weights)
                 outputs.append(y)
                 finals.append(final)
+                plans.append(graph.traced.planned)
             x = _side_by_side(outputs)
+        vars(self)["_plans"] = plans
         return x, finals
 
-    def _for_each_cell(self, state: Any, x: LoDTensor) -> list[Any]:
-        who, first = type(self).__name__, self._runners[0]
-        parts = list(state) if isinstance(state, tuple | list) else [state]
-        if len(parts) != len(first.widths):
-            raise bad_value(f"{who}: a state has {len(first.widths)} tensors, as run() returns it, not {len(parts)}.")
-        pieces: list[list[Any]] = []
-        for part, widths in zip(parts, zip(*(r.widths for r in self._runners), strict=True), strict=True):
-            whole = initial_state(who, part, x, sum(widths))
-            pieces.append([whole] * len(widths) if whole is None or len(widths) == 1 else ops.split(whole, widths))
-        return list(zip(*pieces, strict=True))
+
+def _for_each_cell(who: str, state: Any, x: LoDTensor, sizes: list[StateSize]) -> list[Any]:
+    parts, by_cell = state if isinstance(state, tuple | list) else [state], [widths_of(who, size) for size in sizes]
+    if len(set(map(len, by_cell))) > 1:
+        raise _unlike_states(who, by_cell)
+    if len(parts) != len(by_cell[0]):
+        raise bad_value(f"{who}: a state has {len(by_cell[0])} tensors, as run() returns it, not {len(parts)}.")
+    pieces: list[list[Any]] = []
+    for part, widths in zip(parts, zip(*by_cell, strict=True), strict=True):
+        whole = initial_state(who, part, x, sum(widths))
+        pieces.append([whole] * len(widths) if whole is None or len(widths) == 1 else ops.split(whole, widths))
+    return list(zip(*pieces, strict=True))
+
+
+def _unlike_states(who: str, states: Sequence[Sized]) -> ValueError:
+    return bad_value(
+        f"{who}: the cells' states have {list(map(len, states))} tensors, so they do not fit side by side in one "
+        "state. Call the layer without a state, or give each kind of cell a layer of its own."
+    )
+
+
+def _Runner(who: str, cell: Layer) -> None:
+    """Users' pickles of recurrent layers name this, with a cell that they also hold in `cells`."""
 
 
 def _side_by_side(xs: list[LoDTensor]) -> LoDTensor:
