@@ -48,12 +48,8 @@ class Builder(Trace):
         structure = SymbolicLoD(len(self.specs), depth, static) if depth else None
         return self.symbol(Spec((ROWS, *x.shape[1:]), x.dtype, structure))
 
-    def step(self, x: LoDTensor) -> Symbol:
-        self.steps.append(self._input(x, x._lod.depth - 1, static=False))
-        return self.steps[-1]
-
-    def step_row(self, row_shape: Shape, dtype: np.dtype) -> Symbol:
-        self.steps.append(self.symbol(Spec((ROWS, *row_shape), dtype)))
+    def step(self, x: LoDTensor, innermost: bool = False) -> Symbol:
+        self.steps.append(self._input(x, 0 if innermost else x._lod.depth - 1, static=False))
         return self.steps[-1]
 
     def share(self, shape: Shape, dtype: np.dtype) -> Symbol:

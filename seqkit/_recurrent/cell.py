@@ -1,17 +1,17 @@
 """A step function, traced and then run over the innermost sequences of a batch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from seqkit_kernels.backend import Backend, Shape
+from seqkit_kernels.backend import Shape
 from seqkit_kernels.formula import FLOAT32
 
 from .._core.errors import bad_value
 from .._core.mode import mode, using
 from .._core.op import apply, widened
-from .._core.tensor import LoDTensor, zero
+from .._core.tensor import ROWS, LoDTensor, zero
 from .._primitives import random, rules
 from .._primitives.dense import as_tensor
 from .._primitives.sequence import lengths
@@ -22,12 +22,12 @@ StepFunction = Callable[..., Sequence[LoDTensor]]
 Layout = tuple[Shape, np.dtype]
 
 
-class TracedCell(NamedTuple):
+class TracedCell:
     """It holds the tensors that the step captured, and so is right only for as long as the step would repeat itself."""
 
-    traced: Traced
-    zeros: tuple[LoDTensor, ...]  # one for each state
-    outputs: int
+    def __init__(self, traced: Traced, zeros: tuple[LoDTensor, ...], outputs: int) -> None:
+        self.planned, self._captures, self._indexed, self._keyed = traced
+        self._zeros, self._outputs = zeros, outputs
 
     def run(
         self,
@@ -38,54 +38,45 @@ class TracedCell(NamedTuple):
         weights: Sequence[LoDTensor] = (),
     ) -> tuple[list[LoDTensor], list[LoDTensor]]:
         """The kept states at every step, and the last value of every state. Missing first states are zeros."""
-        (planned, captures, indexed, keyed), zeros, outputs = self
-        keys = [random.row_keys(lengths(x))] if keyed else ()
-        inits = [zeros[0] if state is None else state for state in states] if states else zeros
-        results = apply(scan(planned, indexed, reverse, path, None, True), x, *keys, *inits, *weights, *captures)
-        return results[:outputs], results[outputs:]
+        inputs = [x, random.row_keys(lengths(x))] if self._keyed else [x]
+        inputs += [self._zeros[0] if state is None else state for state in states] if states else self._zeros
+        inputs += weights
+        inputs += self._captures
+        results = apply(scan(self.planned, self._indexed, reverse, path, None, True), *inputs)
+        return results[: self._outputs], results[self._outputs :]
 
 
 @using(recording=True)  # so that the graph, and with it the rounding, is the same under no_grad
 def trace_cell(
-    who: str,
-    step: StepFunction,
-    row: Layout,
-    backend: Backend,
-    widths: Sequence[int],
-    outputs: int,
-    weights: Sequence[Layout] = (),
+    who: str, step: StepFunction, x: LoDTensor, widths: Sequence[int], outputs: int, weights: Sequence[Layout] = ()
 ) -> TracedCell:
-    """`step(x, states, *weights)` gives the next states, of which the first `outputs` are also kept at every step."""
-    row_shape, row_dtype = _widened(*row)
-    dtype, builder = row_dtype if row_dtype.kind == "f" else mode.float, Builder(backend)
+    """`step(row, states, *weights)` gives the next states, of which the first `outputs` are also kept at every step."""
+    x = widened(x)
+    dtype, builder = x.dtype if x.dtype.kind == "f" else mode.float, Builder(x._backend)
     try:
         mode.trace = builder
-        x, memories = builder.step_row(row_shape, row_dtype), [builder.memory((n,), dtype) for n in widths]
-        updates = step(x, list(memories), *[builder.share(*_widened(*weight)) for weight in weights])
-        for memory, new in zip(memories, updates, strict=True):
+        row, memories = builder.step(x, innermost=True), [builder.memory((width,), dtype) for width in widths]
+        shared = [builder.share(shape, mode.float if kind == FLOAT32 else kind) for shape, kind in weights]  # widened
+        for memory, new in zip(memories, step(row, list(memories), *shared), strict=True):
             builder.update(who, memory, new)
         traced = builder.finish([builder.updates[memory._number] for memory in memories[:outputs]])
     finally:
         mode.trace = builder.parent
         builder.release()
-    return TracedCell(traced, (zero(dtype, backend),) * len(widths), outputs)
-
-
-def _widened(shape: Shape, dtype: np.dtype) -> Layout:
-    """What `widened` makes of such a tensor."""
-    return shape, mode.float if dtype == FLOAT32 else dtype
+    return TracedCell(traced, (zero(dtype, x._backend),) * len(widths), outputs)
 
 
 def initial_state(who: str, state: Any, x: LoDTensor, width: int) -> LoDTensor | None:
     """`state`, once it is known to hold `width` numbers for each innermost sequence of `x`; None stays None."""
     if state is None:
         return None
-    state, per_sequence = as_tensor(who, state, [x]), lengths(x)
-    if state.shape != (per_sequence.shape[0], width):
+    state, shape = as_tensor(who, state, [x]), (ROWS if x._trace else x._lod.levels[-1].count, width)
+    if state._shape != shape:
         raise bad_value(
-            f"{who}: an initial state must be {rules.show((per_sequence.shape[0], width))}, one row for each "
+            f"{who}: an initial state must be {rules.show(shape)}, one row for each "
             f"innermost sequence of the input, not {rules.show(state.shape)}."
         )
     rules.check_floats(who, [widened(x), widened(state)])
-    rules.common_lod(who, [per_sequence, state])
+    if state._lod or x._lod.depth > 1:
+        rules.common_lod(who, [lengths(x), state])
     return state

@@ -21,7 +21,7 @@ from .plan import Planned
 from .run import Schedule, run_plan, run_stepwise
 
 PATHS = ("auto", "batch", "sequence", "reference")
-_BACKEND, _DTYPE = attrgetter("_backend"), attrgetter("_dtype")
+_DTYPE = attrgetter("_dtype")
 
 
 def checked_path(who: str, path: str) -> str:
@@ -43,18 +43,23 @@ def count_sequences(steps: Sequence[LoDTensor], statics: Sequence[LoDTensor], in
                 count = len(x) if group is statics else x._shape[0]
                 first, total = (first, total) if first else (what, count)
                 if count != total:
-                    raise bad_value(
-                        f"DynamicRNN: {first} is for {total} sequences, but {what} is for {count}. "
-                        "Give one row, or one sequence, for each sequence of the batch, in the same order."
-                    )
+                    raise _miscount(first, total, what, count)
     return total
+
+
+def _miscount(first: str, total: int, what: str, count: int) -> ValueError:
+    return bad_value(
+        f"DynamicRNN: {first} is for {total} sequences, but {what} is for {count}. "
+        "Give one row, or one sequence, for each sequence of the batch, in the same order."
+    )
 
 
 @dataclass(frozen=True)
 class Scan(Op):
     """Inputs: those of the block, less the step index. Outputs: those of the block, then each memory's last value.
 
-    With `innermost`, the steps are the rows of the innermost sequences, and final values keep the outer levels.
+    With `innermost`, the steps are the rows of the innermost sequences of the one step input. Outputs then have its
+    LoD, and final values keep the outer levels.
     """
 
     planned: Planned
@@ -86,27 +91,28 @@ class Scan(Op):
         return outputs + [Spec((ROWS, *block.specs[m].shape[1:]), block.specs[m].dtype, outer) for m in block.memories]
 
     def run(self, *inputs: LoDTensor) -> list[LoDTensor]:
-        block, outer, recording = self.planned.block, (), mode.recording
-        if len(set(map(_BACKEND, inputs))) > 1:  # numbers that the block met before any of its inputs may move
-            backend = next(x._backend for x in inputs if x._shape)
-            inputs = tuple(x if x._shape or x._edge else x._moved(backend) for x in inputs)
-            common_backend(self, inputs)
+        block, first, recording = self.planned.block, inputs[0], mode.recording
+        backend = first._backend
+        for x in inputs:
+            if x._backend is not backend:
+                return self.run(*self._on_one_device(inputs))
+        if self.innermost and first._lod.depth > 1:
+            return self._run_nested(inputs, recording)
         first_static = len(block.steps) - self.indexed
-        steps, rest = inputs[:first_static], inputs[first_static:]
-        if self.innermost and steps[0]._lod.depth > 1:
-            outer = steps[0]._lod.levels[:-1]
-            steps = tuple(_with_levels(x, x._lod.levels[-1:], recording) for x in steps)
-            rest = tuple(_with_levels(x, (), recording) if x._lod else x for x in rest)
-        statics = len(block.statics)
-        count = count_sequences(steps, rest[:statics], rest[statics : statics + len(block.memories)])
-        segments = steps[0]._lod.levels[0] if steps else Segments(np.full(count, self.max_steps, np.int64))
+        rest, statics = inputs[first_static:], len(block.statics)
+        if self.innermost:
+            segments, items = first._lod.levels[0], [first._alias(None, first._edge if recording else None)]
+            for init in rest[statics : statics + len(block.memories)]:
+                if init._shape and init._shape[0] != segments.count:
+                    raise _miscount("the step input", segments.count, "an initial state", init._shape[0])
+        else:
+            steps = inputs[:first_static]
+            count = count_sequences(steps, rest[:statics], rest[statics : statics + len(block.memories)])
+            segments = first._lod.levels[0] if steps else Segments(np.full(count, self.max_steps, np.int64))
+            items = [_with_levels(x, x._lod.levels[1:], recording) for x in steps]
         schedule = Schedule(segments, self.reverse, mode.path or self.path)
-
-        items = []
-        for x in steps:
-            items.append(_with_levels(x, x._lod.levels[1:], recording))
         if self.indexed:
-            items.append(constant(schedule.times()[:, None].copy(), INT64, inputs[0]))
+            items.append(constant(schedule.times()[:, None].copy(), INT64, first))
         items += rest
         if (given := list(map(_DTYPE, items))) != self.planned.dtypes:  # compiled code trusts these
             ours, theirs = next(pair for pair in zip(self.planned.dtypes, given, strict=True) if pair[0] != pair[1])
@@ -121,8 +127,25 @@ class Scan(Op):
             outputs, finals, segments = run_plan(self.planned.plan, schedule, items)
         results = []
         for y in outputs:
-            results.append(_with_levels(y, (*outer, segments, *(y._lod.levels if y._lod else ())), recording))
-        return results + ([_with_levels(final, outer, recording) for final in finals] if outer else finals)
+            if self.innermost:
+                results.append(y._alias(first._lod, y._edge if recording else None))
+            else:
+                results.append(_with_levels(y, (segments, *(y._lod.levels if y._lod else ())), recording))
+        return results + finals
+
+    def _on_one_device(self, inputs: Sequence[LoDTensor]) -> list[LoDTensor]:
+        """Numbers that the block met before any of its inputs may move."""
+        backend = next(x._backend for x in inputs if x._shape)
+        moved = [x if x._shape or x._edge else x._moved(backend) for x in inputs]
+        common_backend(self, moved)
+        return moved
+
+    def _run_nested(self, inputs: Sequence[LoDTensor], recording: bool) -> list[LoDTensor]:
+        """The outer levels are set aside while the innermost sequences run."""
+        (x, *rest), count = inputs, len(self.planned.block.outputs)
+        levels, rest = x._lod.levels, [_with_levels(each, (), recording) if each._lod else each for each in rest]
+        results = self.run(_with_levels(x, levels[-1:], recording), *rest)
+        return [_with_levels(y, levels if i < count else levels[:-1], recording) for i, y in enumerate(results)]
 
 
 scan = lru_cache(maxsize=256)(Scan)

@@ -28,7 +28,7 @@ class Symbol(LoDTensor):
 
     def __init__(self, trace: Trace, number: int, spec: Spec) -> None:
         self._trace, self._number, self._edge = trace, number, None
-        self._shape, self._dtype, self._lod = spec
+        self._shape, self._dtype, self._lod = spec.shape, spec.dtype, spec.lod
 
     def _levels(self) -> NoReturn:
         if mode.trace is None:
@@ -102,10 +102,9 @@ class Trace:
         return self.captures[id(x)][1]
 
     def record(self, op: Op, inputs: Sequence[Any]) -> Any:
-        symbols = list(inputs)
-        for i, x in enumerate(symbols):
-            if x._trace is not self:
-                symbols[i] = self.adopt(x)
+        symbols = []
+        for x in inputs:
+            symbols.append(x if x._trace is self else self.adopt(x))
         if self.recording and not mode.recording:  # under no_grad() inside the block
             symbols = [self._append(Detach(), [x]) for x in symbols]
         for i in op.structure_only:
@@ -115,7 +114,7 @@ class Trace:
 
     def _append(self, op: Op, inputs: list[Symbol]) -> Any:
         """A block is traced again for each batch, so what an op gave at this point last time is remembered."""
-        first, operands = len(self.specs), numbers(inputs)
+        first, operands = len(self.specs), tuple(map(_NUMBER, inputs))
         key = op, operands, first, *map(self.specs.__getitem__, operands)
         known = _inferred.get(key)
         if known is None:

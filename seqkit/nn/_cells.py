@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
+
+from seqkit_kernels.once import cached_property
 
 from .._core.arguments import whole_number
 from .._core.errors import bad_type, bad_value
@@ -47,10 +48,11 @@ class _Cell(BuiltIn):
     def _equations(self) -> Equations:
         raise NotImplementedError
 
-    def _step(self, x: LoDTensor, state: Any) -> Any:
-        self._expect(x)
-        step, weights, settings = self._equations()
-        return step(x, state, *weights, *settings)
+
+def _next_state(cell: _Cell, x: LoDTensor, state: Any) -> Any:
+    cell._expect(x)
+    step, weights, settings = cell._equations()
+    return step(x, state, *weights, *settings)
 
 
 def _state(who: str, state: Any, projected: LoDTensor, weight_h: LoDTensor) -> LoDTensor:
@@ -75,7 +77,7 @@ class RNNCell(_Cell):
         self._add_parameters(shapes, 1)
 
     def forward(self, x: LoDTensor, h: LoDTensor | None = None) -> LoDTensor:
-        return self._step(x, h)
+        return _next_state(self, x, h)
 
     def _equations(self) -> Equations:
         return _rnn, (self.weight_x, self.weight_h, self.bias), (self.activation,)
@@ -121,7 +123,7 @@ class LSTMCell(_Cell):
         self._add_parameters(shapes, 4, **({"peephole": (3 * self.hidden_size,)} if self._peepholes else {}))
 
     def forward(self, x: LoDTensor, state: Any = None) -> tuple[LoDTensor, LoDTensor]:
-        return self._step(x, state)
+        return _next_state(self, x, state)
 
     def _equations(self) -> Equations:
         weights = self.weight_x, self.weight_h, self.bias, self.peephole if self._peepholes else None
@@ -186,7 +188,7 @@ class GRUCell(_Cell):
             self._add_parameters(shapes, 3, weight_h=(size, 2 * size), weight_n=(size, size))
 
     def forward(self, x: LoDTensor, h: LoDTensor | None = None) -> LoDTensor:
-        return self._step(x, h)
+        return _next_state(self, x, h)
 
     def _equations(self) -> Equations:
         weights = self.weight_x, self.weight_h, self.bias, self.bias_n, None if self._reset_after else self.weight_n
@@ -210,7 +212,8 @@ def _gru(
     h_r, h_z, *h_n = split(affine(h, weight_h), 3 if weight_n is None else 2)
     r, z = activate(gate, x_r + h_r), activate(gate, x_z + h_z)
     if weight_n is None:
-        n = x_n + r * (h_n[0] if bias_n is None else h_n[0] + bias_n)
+        recurrent = h_n[0] if bias_n is None else h_n[0] + bias_n
+        n = x_n + r * recurrent
     else:
         n = affine(r * h, weight_n, x_n)
     return blend(z, h, activate(candidate, n))

@@ -19,6 +19,13 @@ from ._layer import Layer
 from ._tracing import StateSize, graph_of, state_size_of, widths_of
 
 
+class _Plans(list[Planned]):
+    """Each cell's plan in a layer's last call. They hold compiled code, so a copy or pickle of the layer has none."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return list, ()
+
+
 class Recurrent(Layer):
     """Cells run over the innermost sequences of `x [T, D]`, giving `[T, directions * H]` with the same LoD.
 
@@ -48,10 +55,7 @@ class Recurrent(Layer):
         self.cells = [make_cell() for _ in range(whole_number(who, "num_layers", num_layers) * len(self._directions))]
         for cell in self.cells:
             widths_of(who, state_size_of(who, cell))
-        self._plans: list[Planned] = []  # of the last call
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plans": []}
+        self._plans = _Plans()
 
     @property
     def path(self) -> str:
@@ -71,17 +75,20 @@ class Recurrent(Layer):
         A state is `h`, or a tuple such as `(h, c)`, each `[sequences, layers * directions * H]` in the order of
         `cells`, with the outer levels of `x`.
         """
-        x = as_tensor(type(self).__name__, x)
+        who = type(self).__name__
+        x = as_tensor(who, x)
         if not self._called:
             self._prepare_for([x])
         y, finals = self._run(x, state)
         if self.output_shapes is None:
             self.output_shapes = [y.shape[1:]]
-        who = type(self).__name__
-        if len(set(map(len, finals))) > 1:
+        if len(finals) == 1:
+            (parts,) = finals
+        elif len(set(map(len, finals))) == 1:
+            parts = [ops.concat(each) for each in zip(*finals, strict=True)]
+        else:
             raise _unlike_states(who, finals)
-        parts = [_side_by_side(list(each)) for each in zip(*finals, strict=True)]
-        return y, tuple(parts) if len(parts) > 1 or type(state_size_of(who, self.cells[0])) is tuple else parts[0]
+        return y, tuple(parts) if len(parts) > 1 or isinstance(state_size_of(who, self.cells[0]), tuple) else parts[0]
 
     def explain(self) -> str:
         """How each cell ran in the last call: what was hoisted, fused, or left op by op."""
@@ -90,30 +97,33 @@ class Recurrent(Layer):
         return "\n".join(f"cells.{i}\n{explain(planned, self._path)}" for i, planned in enumerate(plans))
 
     def _run(self, x: LoDTensor, state: Any) -> tuple[LoDTensor, list[list[LoDTensor]]]:
-        who, cells, directions, path = type(self).__name__, self.cells, self._directions, self._path
-        require_lod(who, x := as_tensor(who, x))
-        if not cells or len(cells) % len(directions):
-            raise bad_value(f"{who}: cells must hold {len(directions)} for each layer, but holds {len(cells)} in all.")
-        sizes = [state_size_of(who, cell) for cell in cells]
-        inits = None if state is None else _for_each_cell(who, state, x, sizes)
+        who, cells, directions = type(self).__name__, self.cells, self._directions
+        if not isinstance(x, LoDTensor) or x._lod is None:
+            require_lod(who, x := as_tensor(who, x))
+        if not (count := len(cells)) or count % len(directions):
+            raise bad_value(f"{who}: cells must hold {len(directions)} for each layer, but holds {count} in all.")
+        given = None if state is None else _for_each_cell(who, state, x, cells)
         finals: list[list[LoDTensor]] = []
-        plans = []
-        while len(finals) < len(cells):
-            x, outputs = dropout(x, self.dropout) if finals and self.training else x, []
+        plans, i = _Plans(), 0
+        while i < count:
+            x, outputs = dropout(x, self.dropout) if i and self.training else x, []
             for reverse in directions:
-                i = len(finals)
-                graph, weights = graph_of(who, cells[i], sizes[i], x)
-                (y,), final = graph.run(x, inits and inits[i], reverse, path, weights)
+                size, inits = given[i] if given else (state_size_of(who, cells[i]), None)
+                graph, weights = graph_of(who, cells[i], size, x)
+                (y,), final = graph.run(x, inits, reverse, self._path, weights)
                 outputs.append(y)
                 finals.append(final)
-                plans.append(graph.traced.planned)
-            x = _side_by_side(outputs)
-        vars(self)["_plans"] = plans
+                plans.append(graph.planned)
+                i += 1
+            x = ops.concat(outputs) if len(outputs) > 1 else y
+        self.__dict__["_plans"] = plans
         return x, finals
 
 
-def _for_each_cell(who: str, state: Any, x: LoDTensor, sizes: list[StateSize]) -> list[Any]:
-    parts, by_cell = state if isinstance(state, tuple | list) else [state], [widths_of(who, size) for size in sizes]
+def _for_each_cell(who: str, state: Any, x: LoDTensor, cells: Sequence[Layer]) -> list[tuple[StateSize, Any]]:
+    """Each cell's state size, and its share of `state`."""
+    parts, sizes = state if isinstance(state, tuple | list) else [state], [state_size_of(who, cell) for cell in cells]
+    by_cell = [widths_of(who, size) for size in sizes]
     if len(set(map(len, by_cell))) > 1:
         raise _unlike_states(who, by_cell)
     if len(parts) != len(by_cell[0]):
@@ -122,7 +132,7 @@ def _for_each_cell(who: str, state: Any, x: LoDTensor, sizes: list[StateSize]) -
     for part, widths in zip(parts, zip(*by_cell, strict=True), strict=True):
         whole = initial_state(who, part, x, sum(widths))
         pieces.append([whole] * len(widths) if whole is None or len(widths) == 1 else ops.split(whole, widths))
-    return list(zip(*pieces, strict=True))
+    return list(zip(sizes, zip(*pieces, strict=True), strict=True))
 
 
 def _unlike_states(who: str, states: Sequence[Sized]) -> ValueError:
@@ -134,10 +144,6 @@ def _unlike_states(who: str, states: Sequence[Sized]) -> ValueError:
 
 def _Runner(who: str, cell: Layer) -> None:
     """Users' pickles of recurrent layers name this, with a cell that they also hold in `cells`."""
-
-
-def _side_by_side(xs: list[LoDTensor]) -> LoDTensor:
-    return xs[0] if len(xs) == 1 else ops.concat(xs)
 
 
 class _Standard(Recurrent):

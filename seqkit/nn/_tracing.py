@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels.backend import Backend
+from seqkit_kernels.backend import Backend, Shape
 
 from .._core.arguments import whole_number
 from .._core.errors import bad_type, bad_value
@@ -24,7 +24,7 @@ from ._layer import Layer
 
 StateSize = int | tuple[int, ...]
 
-_METHODS = ("__call__", "forward", "_step", "_expect", "_equations")  # all that a call of a standard cell goes through
+_METHODS = ("__call__", "forward", "_equations")  # all that decide what a standard cell computes
 _methods_of = attrgetter(*_METHODS)
 _STANDARD = {kind: _methods_of(kind) for kind in (RNNCell, LSTMCell, GRUCell)}
 
@@ -39,7 +39,7 @@ def state_size_of(who: str, cell: Layer) -> StateSize:
             f"{who}: {type(cell).__name__} must say how wide its state is. Set self.state_size to a number, "
             "or to a tuple of numbers if the state is a tuple of tensors."
         )
-    return tuple(size) if isinstance(size, (tuple, list)) else size
+    return tuple(size) if type(size) is list else size
 
 
 def widths_of(who: str, size: StateSize) -> list[int]:
@@ -48,11 +48,12 @@ def widths_of(who: str, size: StateSize) -> list[int]:
 
 def graph_of(who: str, cell: Any, size: StateSize, x: LoDTensor) -> tuple[TracedCell, Sequence[Parameter]]:
     """The graph for rows of `x`, and the weights to run it with."""
-    kind, row = type(cell), (x._shape[1:], x._dtype)
-    if kind not in _STANDARD or _methods_of(kind) != _STANDARD[kind] or not vars(cell).keys().isdisjoint(_METHODS):
-        return _traced(who, kind.__name__, cell, size, row, x._backend), ()
-    if not cell._called or cell._input_shapes[0] != row[0]:
-        _traced(who, kind.__name__, cell, size, row, x._backend)  # a real call sets the cell up, or refuses the input
+    kind: type = type(cell)
+    if kind not in _STANDARD or _methods_of(kind) != _STANDARD[kind] or not cell.__dict__.keys().isdisjoint(_METHODS):
+        return _traced(who, kind, cell, size, x), ()
+    row_shape = x._shape[1:]
+    if not cell._called or cell._input_shapes[0] != row_shape:
+        _traced(who, kind, cell, size, x)  # a real call sets the cell up, or refuses the input
     step, weights, settings = cell._equations()
     layouts: list[Layout | None] = []
     present = []
@@ -63,8 +64,8 @@ def graph_of(who: str, cell: Any, size: StateSize, x: LoDTensor) -> tuple[Traced
             layouts.append((weight._shape, weight._dtype))
             present.append(weight)
         else:
-            return _traced(who, kind.__name__, cell, size, row, x._backend), ()
-    return _standard(who, kind, step, settings, size, row, x._backend, mode.float, *layouts), present
+            return _traced(who, kind, cell, size, x), ()
+    return _standard(who, kind, step, settings, size, row_shape, x._dtype, x._backend, mode.float, *layouts), present
 
 
 @lru_cache(maxsize=256)
@@ -74,35 +75,31 @@ def _standard(
     step: Callable[..., Any],
     settings: tuple[str, ...],
     size: StateSize,
-    row: Layout,
+    row_shape: Shape,
+    dtype: np.dtype,
     backend: Backend,
     _float: np.dtype,  # which the trace reads from `mode`
     *layouts: Layout | None,
 ) -> TracedCell:
     def cell(x: LoDTensor, state: Any, *present: LoDTensor) -> Any:
         weights = iter(present)
-        return step(x, state, *(layout and next(weights) for layout in layouts), *settings)
+        return step(x, state, *(None if layout is None else next(weights) for layout in layouts), *settings)
 
-    return _traced(who, kind.__name__, cell, size, row, backend, [layout for layout in layouts if layout])
+    no_rows = LoDTensor._wrap(backend, backend.empty((0, *row_shape), dtype))
+    return _traced(who, kind, cell, size, no_rows, [layout for layout in layouts if layout is not None])
 
 
 def _traced(
-    who: str,
-    name: str,
-    cell: Callable[..., Any],
-    size: StateSize,
-    row: Layout,
-    backend: Backend,
-    weights: Sequence[Layout] = (),
+    who: str, kind: type, cell: Callable[..., Any], size: StateSize, x: LoDTensor, weights: Sequence[Layout] = ()
 ) -> TracedCell:
-    def step(x: LoDTensor, states: list[LoDTensor], *shared: LoDTensor) -> Sequence[LoDTensor]:
-        new = cell(x, tuple(states) if isinstance(size, tuple) else states[0], *shared)
+    def step(row: LoDTensor, states: list[LoDTensor], *shared: LoDTensor) -> Sequence[LoDTensor]:
+        new = cell(row, tuple(states) if isinstance(size, tuple) else states[0], *shared)
         parts = new if isinstance(new, tuple | list) else [new]
         if len(parts) != len(states):
             raise bad_value(
-                f"{who}: {name} must return its next state, which by its state_size is {len(states)} tensors, "
-                f"but it returned {len(parts)}."
+                f"{who}: {kind.__name__} must return its next state, which by its state_size is {len(states)} "
+                f"tensors, but it returned {len(parts)}."
             )
         return parts
 
-    return trace_cell(who, step, row, backend, widths_of(who, size), outputs=1, weights=weights)
+    return trace_cell(who, step, x, widths_of(who, size), outputs=1, weights=weights)

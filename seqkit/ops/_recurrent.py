@@ -65,7 +65,7 @@ def dynamic_lstm(
         g, i, f, o = split(affine(states[0], weight, row + bias), 4)
         return lstm_gates(i, f, g, o, states[1], peepholes, (gate, candidate, cell))
 
-    traced = trace_cell(who, step, (x.shape[1:], x.dtype), x._backend, [size, size], outputs=2)
+    traced = trace_cell(who, step, x, [size, size], outputs=2)
     hidden, cells = traced.run(x, inits, bool(is_reverse), checked_path(who, path))[0]
     return hidden, cells
 
@@ -100,5 +100,5 @@ def dynamic_gru(
         new = activate(candidate, affine(reset * h, candidate_weight, for_candidate))
         return [blend(update, h, new) if origin_mode else blend(update, new, h)]
 
-    traced = trace_cell(who, step, (x.shape[1:], x.dtype), x._backend, [size], outputs=1)
+    traced = trace_cell(who, step, x, [size], outputs=1)
     return traced.run(x, [init], bool(is_reverse), checked_path(who, path))[0][0]

@@ -11,7 +11,13 @@ from seqkit import nn, ops, testing
 from support import assert_same_bits, random_tensor
 
 PAGE, SIZE = Path(__file__).parents[2] / "docs" / "cells.md", 6
-ARGUMENTS = {"LayerNormLSTM": (), "DropoutLSTM": (0.5,), "ZoneoutGRU": (0.25,), "ResettingGRU": ()}
+ARGUMENTS = {
+    "LayerNormLSTM": (),
+    "DropoutLSTM": (0.5,),
+    "ZoneoutGRU": (0.25,),
+    "ResettingGRU": (),
+    "WeightDropRNN": (0.5,),
+}
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +73,7 @@ def test_fused_and_the_same_on_every_path_and_device(name, make, device, rng):
         ("DropoutLSTM", lambda w, x, h, c: lstm(x @ w["weight_x"] + h @ w["weight_h"] + w["bias"], c)),
         ("ZoneoutGRU", lambda w, x, h, _: (0.25 * h + 0.75 * gru(w, x, h), None)),
         ("ResettingGRU", lambda w, x, h, _: (gru(w, x[:-1], h * (x[-1] <= 0)), None)),
+        ("WeightDropRNN", lambda w, x, h, _: (np.tanh(x @ w["weight"] + w["bias"] + h @ w["weight_h"]), None)),
     ],
 )
 def test_values_after_training(name, step, make, rng):
