@@ -38,12 +38,15 @@ class TracedCell:
         weights: Sequence[LoDTensor] = (),
     ) -> tuple[list[LoDTensor], list[LoDTensor]]:
         """The kept states at every step, and the last value of every state. Missing first states are zeros."""
-        inputs = [x, random.row_keys(lengths(x))] if self._keyed else [x]
-        inputs += [self._zeros[0] if state is None else state for state in states] if states else self._zeros
-        inputs += weights
-        inputs += self._captures
-        results = apply(scan(self.planned, self._indexed, reverse, path, None, True), *inputs)
+        inputs = (x, random.row_keys(lengths(x))) if self._keyed else (x,)
+        inits = _or_zeros(states, self._zeros) if states else self._zeros
+        op = scan(self.planned, self._indexed, reverse, path, None, True)
+        results = apply(op, *inputs, *inits, *weights, *self._captures)
         return results[: self._outputs], results[self._outputs :]
+
+
+def _or_zeros(states: Sequence[LoDTensor | None], zeros: Sequence[LoDTensor]) -> list[LoDTensor]:
+    return [default if state is None else state for state, default in zip(states, zeros, strict=True)]
 
 
 @using(recording=True)  # so that the graph, and with it the rounding, is the same under no_grad

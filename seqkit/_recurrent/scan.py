@@ -109,7 +109,9 @@ class Scan(Op):
             steps = inputs[:first_static]
             count = count_sequences(steps, rest[:statics], rest[statics : statics + len(block.memories)])
             segments = first._lod.levels[0] if steps else Segments(np.full(count, self.max_steps, np.int64))
-            items = [_with_levels(x, x._lod.levels[1:], recording) for x in steps]
+            items = []
+            for x in steps:
+                items.append(_with_levels(x, x._lod.levels[1:], recording))
         schedule = Schedule(segments, self.reverse, mode.path or self.path)
         if self.indexed:
             items.append(constant(schedule.times()[:, None].copy(), INT64, first))

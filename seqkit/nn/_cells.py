@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from seqkit_kernels.once import cached_property
-
 from .._core.arguments import whole_number
 from .._core.errors import bad_type, bad_value
 from .._core.parameter import Parameter
@@ -32,11 +30,6 @@ class _Cell(BuiltIn):
 
     def __init__(self, hidden_size: int, bias: bool) -> None:
         self.hidden_size, self._has_bias = whole_number(type(self).__name__, "hidden_size", hidden_size), bias
-
-    @cached_property
-    def state_size(self) -> int | tuple[int, ...]:
-        """The width of the state, or of each of its tensors."""
-        return self.hidden_size
 
     def _add_parameters(self, shapes: tuple[Any, ...], gates: int, **more: tuple[int, ...]) -> None:
         size, width = self.hidden_size, self._width(shapes[0] if shapes else None)

@@ -22,6 +22,8 @@ from ._tracing import StateSize, graph_of, state_size_of, widths_of
 class _Plans(list[Planned]):
     """Each cell's plan in a layer's last call. They hold compiled code, so a copy or pickle of the layer has none."""
 
+    __slots__ = ()
+
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return list, ()
 

@@ -31,9 +31,13 @@ _STANDARD = {kind: _methods_of(kind) for kind in (RNNCell, LSTMCell, GRUCell)}
 
 def state_size_of(who: str, cell: Layer) -> StateSize:
     """A tuple if the state is one."""
-    if not isinstance(cell, Layer):
+    size: Any
+    if type(cell) in _STANDARD:  # on which a missing attribute is slow, because the error gives advice
+        size = cell.__dict__.get("state_size")
+    elif isinstance(cell, Layer):
+        size = getattr(cell, "state_size", None)
+    else:
         raise bad_type(f"{who}: a cell must be an nn.Layer, not {type(cell).__name__}.")
-    size: Any = getattr(cell, "state_size", None)
     if size is None and (size := getattr(cell, "hidden_size", None)) is None:
         raise bad_type(
             f"{who}: {type(cell).__name__} must say how wide its state is. Set self.state_size to a number, "
