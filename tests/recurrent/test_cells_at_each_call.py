@@ -14,6 +14,7 @@ import pytest
 import seqkit as sk
 from op_table import CASES, several
 from recurrent.harness import LENGTHS, assert_close, assert_matches_numpy, flatten, normal, numpy_scan, scan, softmax
+from recurrent.test_block import Cube
 from recurrent.test_layers import HIDDEN, WIDTH, gru_step, lstm_step, parameters_of, relu, rnn_step
 from seqkit import nn, ops, testing
 from seqkit._recurrent.builder import Builder
@@ -116,15 +117,6 @@ def test_no_op_needs_a_new_plan_when_it_is_traced_again(case, rng, traces):
             ]
             rnn.output(*several(case.op(*inputs)))
     assert traces[0] is traces[1]
-
-
-class Cube(sk.Function):
-    def forward(self, ctx, x):
-        ctx.save(x)
-        return x**3
-
-    def backward(self, ctx, dy):
-        return 3 * ctx.saved[0] ** 2 * dy
 
 
 ON_A_WEIGHT = {
