@@ -28,7 +28,7 @@ class Symbol(LoDTensor):
 
     def __init__(self, trace: Trace, number: int, spec: Spec) -> None:
         self._trace, self._number, self._edge = trace, number, None
-        self._shape, self._dtype, self._lod = spec
+        self._shape, self._dtype, self._lod = spec.shape, spec.dtype, spec.lod
 
     def _levels(self) -> NoReturn:
         if mode.trace is None:
@@ -51,18 +51,16 @@ class Symbol(LoDTensor):
 
 
 class Trace:
-    """A graph being recorded. Ops on real tensors alone still run at once, and their results are captured.
-
-    A `reusable` trace records those ops too, so that it stays right when the parameters in it change.
-    """
+    """A graph being recorded. Ops on real tensors alone still run at once, and their results are captured."""
 
     most_values: int | None = None
 
-    def __init__(self, backend: Backend, parent: Trace | None = None, reusable: bool = False) -> None:
-        self.backend, self.parent, self.reusable, self.recording = backend, parent, reusable, mode.recording
+    def __init__(self, backend: Backend, parent: Trace | None = None) -> None:
+        self.backend, self.parent, self.recording = backend, parent, mode.recording
         self.specs: list[Spec] = []
         self.nodes: list[Node] = []
         self.captures: dict[int, tuple[LoDTensor, Symbol]] = {}  # by the id() of the tensor
+        self.versions: list[int | None] = []  # of each capture, at its first use
         self._first_with_lod: dict[Any, Symbol] = {}
 
     def symbol(self, spec: Spec) -> Symbol:
@@ -80,7 +78,7 @@ class Trace:
     def owner(self, inputs: Sequence[LoDTensor]) -> Trace | None:
         """The innermost trace that an op on `inputs` belongs to."""
         for x in inputs:
-            if x._trace is self or self.reusable:
+            if x._trace is self:
                 return self
         return self.parent and self.parent.owner(inputs)
 
@@ -100,13 +98,13 @@ class Trace:
                     "rnn.step_input(x) to step through it, or rnn.static_input(x) for each step to see it whole."
                 )
             self.captures[id(x)] = x, self.symbol(spec_of(x))
+            self.versions.append(x._version)
         return self.captures[id(x)][1]
 
     def record(self, op: Op, inputs: Sequence[Any]) -> Any:
-        symbols = list(inputs)
-        for i, x in enumerate(symbols):
-            if x._trace is not self:
-                symbols[i] = self.adopt(x)
+        symbols = []
+        for x in inputs:
+            symbols.append(x if x._trace is self else self.adopt(x))
         if self.recording and not mode.recording:  # under no_grad() inside the block
             symbols = [self._append(Detach(), [x]) for x in symbols]
         for i in op.structure_only:
@@ -116,7 +114,7 @@ class Trace:
 
     def _append(self, op: Op, inputs: list[Symbol]) -> Any:
         """A block is traced again for each batch, so what an op gave at this point last time is remembered."""
-        first, operands = len(self.specs), numbers(inputs)
+        first, operands = len(self.specs), tuple(map(_NUMBER, inputs))
         key = op, operands, first, *map(self.specs.__getitem__, operands)
         known = _inferred.get(key)
         if known is None:
