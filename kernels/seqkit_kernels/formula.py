@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,6 +134,11 @@ COMBINE = {
     "min": Formula(lambda a, b: minimum(a, b)),
 }
 """How each kind of reduction joins two values."""
+
+
+@cache
+def conversion(dtype: np.dtype) -> Formula:
+    return Formula(lambda x: cast(x, dtype))
 
 
 def total_dtype(kind: str, dtype: np.dtype) -> np.dtype:

@@ -177,12 +177,12 @@ def test_crf_and_ctc(device, rng, dtype, size):
             testing.check_gradients(loss, *arguments)
 
 
-def test_scatter_add_adds_in_row_order(kernels, rng, dtype):
+def test_scatter_add_adds_in_row_order_and_rounds_once(kernels, rng, dtype):
     for count in [1, 63, 64, 65, 128, 129, 1000]:
         rows, ids = rng.standard_normal((count, 3)).astype(dtype), rng.integers(1, 20, count)
-        expected = np.zeros((21, 3), dtype)
+        expected = np.zeros((21, 3))
         np.add.at(expected, ids, rows)
-        assert_same_bits(kernels.scatter_add(rows, ids, 21), expected)
+        assert_same_bits(kernels.scatter_add(rows, ids, 21), expected.astype(dtype))
 
 
 def test_top_k_puts_nan_first_and_ties_by_column(kernels, rng, dtype):

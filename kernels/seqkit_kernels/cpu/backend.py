@@ -12,7 +12,7 @@ from ..formula import INT64
 from ..once import once
 from ..program import Program
 from ..segments import Segments
-from . import convolution, crf, ctc, folding, loop, matmul, memory, pointwise, reduce, scatter, softmax
+from . import convolution, crf, ctc, folding, loop, matmul, memory, outer, pointwise, reduce, scatter, softmax
 
 
 @once
@@ -28,7 +28,7 @@ class CpuBackend:
     broadcast = staticmethod(pointwise.broadcast)
     map = staticmethod(pointwise.apply_formula)
     pack = staticmethod(matmul.pack)
-    outer = staticmethod(matmul.outer)
+    outer = staticmethod(outer.outer)
     reduce = staticmethod(reduce.reduce)
     matmul = staticmethod(matmul.matmul)
     softmax = staticmethod(softmax.softmax)

@@ -7,6 +7,7 @@ import numpy as np
 from llvmlite import ir
 
 from ..formula import INT64
+from ..sums import sum_in_parts
 from ..windows import OUTSIDE, Windows
 from . import jobs, memory, pointwise, reduce, threads
 from .codegen.code import Code
@@ -20,6 +21,7 @@ T = TypeVar("T")
 _TOGETHER = 8  # channels unfolded at once; more would fight over one cache set when an image's size is a power of two
 _CHANNEL_BLOCK = 64  # of a weight gradient's task; whole panels, whatever the number of taps
 _MOST_PARTIALS, _PARTIAL_ELEMENTS = 16, 1 << 20
+_PIECES_PER_PARTIAL = 128  # which are added in their own dtype
 
 
 def _derived(make: Callable[..., T], windows: Windows, *settings: int) -> T:
@@ -75,7 +77,6 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
     """A piece is one panel of one image's windows. Each thread has its own row of `tables` and of `scratch`."""
     panel, item = target.panel(dtype), dtype.itemsize
     product, unfold = generate_product(module, target, dtype), _generate_unfolding(module, target, dtype)
-    pack = generate_packing(module, target, dtype, panel)
 
     with Code(module, target, "convolve", 3) as code:
         arguments, task, thread = code.args
@@ -95,17 +96,24 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             width = (count - index * panel).at_most(panel)
             code.call(product, filters, lefts, addends, outs, 1, packed, depth, 0, width, 0, 0)
 
+
+def _generate_gradient(module: ir.Module, target: Target, dtype: np.dtype) -> None:
+    """Each task adds its share of the pieces from `start` to `stop` into a partial sum, for a block of channels."""
+    panel, item = target.panel(dtype), dtype.itemsize
+    product = generate_product(module, target, dtype, addend_last=True)
+    unfold, pack = _generate_unfolding(module, target, dtype), generate_packing(module, target, dtype, panel)
+
     with Code(module, target, "weight_gradient", 3) as code:
         arguments, task, thread = code.args
-        parts, images, channels, size, filters, taps, count = code.words(arguments, 7)
-        x, starts, loads, tables, scratch, dy, partials = code.arrays(arguments, 7, 7)
+        parts, start, stop, channels, size, filters, taps, count = code.words(arguments, 8)
+        x, starts, loads, tables, scratch, dy, partials = code.arrays(arguments, 7, 8)
         part, first, panels = task % parts, task // parts * _CHANNEL_BLOCK, (count + (panel - 1)) // panel
         block = (channels - first).at_most(_CHANNEL_BLOCK)
         lefts, outs = (tables + (thread * 2 + i) * filters * 8 for i in range(2))
         unfolded, packed = (scratch + (thread * 2 + i) * taps * (_CHANNEL_BLOCK * panel * item) for i in range(2))
         with code.range(0, filters) as f:
             code.store(partials + ((part * filters + f) * channels + first) * taps * item, outs, f)
-        with jobs.long_range(code, *(images * panels).portion(part, parts)) as piece:
+        with jobs.long_range(code, *(start + edge for edge in (stop - start).portion(part, parts))) as piece:
             image, index = piece // panels, piece % panels
             source, depth = x + (image * channels + first) * size * item, (count - index * panel).at_most(panel)
             code.call(unfold, source, block, size, taps, starts, loads, index, unfolded)
@@ -165,10 +173,14 @@ def weight_gradient(x: np.ndarray, dy: np.ndarray, windows: Windows) -> np.ndarr
         return np.zeros(shape, dtype)
     pieces, elements = images * -(-windows.count // panel), shape[0] * channels * taps
     parts = max(1, min(pieces, _MOST_PARTIALS, _PARTIAL_ELEMENTS // elements))
-    partials, tables = memory.zeros((1, parts, elements), dtype), memory.empty((pool.size, 2, shape[0]), INT64)
-    scratch = memory.empty((pool.size, 2, _CHANNEL_BLOCK, taps, panel), dtype)
-    arrays = x, *_derived(_runs, windows, host_target().lanes(dtype), panel), tables, scratch, dy, partials
-    sizes = parts, images, channels, size, shape[0], taps, windows.count
-    tasks = parts * -(-channels // _CHANNEL_BLOCK)
-    pool.run(kernel("weight_gradient", _generate, dtype), tasks, sizes, arrays, dy.size * channels * taps)
-    return reduce.reduce("sum", partials).reshape(shape)
+    runs = _derived(_runs, windows, host_target().lanes(dtype), panel)
+    task, tasks = kernel("weight_gradient", _generate_gradient, dtype), parts * -(-channels // _CHANNEL_BLOCK)
+
+    def sum_of_pieces(start: int, stop: int) -> np.ndarray:
+        partials, tables = memory.zeros((1, parts, elements), dtype), memory.empty((pool.size, 2, shape[0]), INT64)
+        scratch = memory.empty((pool.size, 2, _CHANNEL_BLOCK, taps, panel), dtype)
+        sizes = parts, start, stop, channels, size, shape[0], taps, windows.count
+        pool.run(task, tasks, sizes, (x, *runs, tables, scratch, dy, partials), (stop - start) * panel * elements)
+        return reduce.reduce("sum", partials)
+
+    return sum_in_parts(pointwise.apply_formula, sum_of_pieces, pieces, parts * _PIECES_PER_PARTIAL).reshape(shape)

@@ -2,6 +2,7 @@
 
 The forward pass keeps `incoming [rows, tags]`: the total score of all paths into each tag, before its emission.
 The backward pass carries each tag's probability to the row before, in the shares that made up that total.
+Totals grow with the length, and their rounding with them, so each row's probabilities are scaled to add up to 1 again.
 """
 
 from collections.abc import Callable
@@ -10,9 +11,9 @@ import numpy as np
 from llvmlite import ir
 
 from ..backend import PullBack
-from ..formula import FLOAT64
+from ..formula import FLOAT64, conversion
 from ..segments import Segments
-from . import jobs, memory, reduce, threads
+from . import jobs, memory, pointwise, reduce, threads
 from .codegen import elementary
 from .codegen.code import SCALAR, Code, Lanes
 from .codegen.formulas import RowReduction
@@ -38,10 +39,6 @@ class _Batch:
     def read(self, matrix: Val, row: Operand, tag: Val, lanes: Lanes = SCALAR) -> Val:
         dtype = FLOAT64 if matrix is self.incoming else self.dtype
         return self.code.load(matrix, self.tags * row + tag, dtype, lanes).cast(FLOAT64)
-
-    def add(self, value: Val, matrix: Val, row: Operand, tag: Val, lanes: Lanes = SCALAR) -> None:
-        total = self.read(matrix, row, tag, lanes) + value
-        self.code.store(total.cast(self.dtype), matrix, self.tags * row + tag, lanes)
 
     def reached(self, row: Val, tag: Val) -> Val:
         return self.read(self.incoming, row, tag) + self.read(self.emissions, row, tag)
@@ -106,39 +103,52 @@ def _generate_gradients(module: ir.Module, target: Target, dtype: np.dtype) -> N
     with Code(module, target, "crf", 3) as code:
         b, task = _Batch(code, dtype), code.args[1]
         dy, d_emissions, partials, scratch = code.arrays(code.args[0], 4, b.FREE)
-        d_transitions = partials + task * (b.tags + _MOVES) * b.tags * dtype.itemsize
+        d_transitions = partials + task * (b.tags + _MOVES) * b.tags * 8
 
         def shares(row: Val) -> Val:
             """`dy` times each tag's probability. Two rows' worth are kept at a time."""
             return scratch + (2 * task + (row & 1)) * b.tags * 8
 
-        def settle(row: Val, tag: Val, share: Val) -> None:
-            code.store(share, shares(row), tag)
-            code.store(share.cast(dtype), d_emissions, row * b.tags + tag)
+        def add(value: Val, row: Operand, tag: Val, lanes: Lanes = SCALAR) -> None:
+            total = code.load(d_transitions, b.tags * row + tag, FLOAT64, lanes) + value
+            code.store(total, d_transitions, b.tags * row + tag, lanes)
+
+        def settle(row: Val, share_of: Callable[[Val], Val]) -> None:
+            """Keeps the row's shares, which then add up to `scale`, and writes its emissions' gradient."""
+            mass, label = code.variable(scale.like(0)), code.load(b.labels, row)
+            with code.range(0, b.tags) as tag:
+                code.store(share := share_of(tag), shares(row), tag)
+                mass.set(mass.get() + share)
+            correction = mass.get().differs(0).choose(scale / mass.get(), 1)
+            with code.range(0, b.tags) as tag:
+                code.store(share := code.load(shares(row), tag, FLOAT64) * correction, shares(row), tag)
+                code.store(tag.equals(label).choose(share - scale, share).cast(dtype), d_emissions, row * b.tags + tag)
+
+        def leaving(row: Val, source: Val) -> Val:
+            """The share of `source` at the row before: the sum of its moves, each of which is counted here."""
+            total = RowReduction(code, "sum", FLOAT64, count)
+
+            def retreat(tag: Val, lanes: Lanes) -> None:
+                whole = b.read(b.incoming, row, tag, lanes).at_least(elementary.LOWEST)
+                part = elementary.exp(code, b.moved(row, source, tag, lanes) - whole)
+                total.include(share := part * code.load(shares(row), tag, FLOAT64, lanes), lanes)
+                add(share, source + _MOVES, tag, lanes)
+
+            code.columns(b.tags, count, retreat)
+            return total.result()
 
         with code.range(*b.share) as sequence:
             (start, stop), scale = code.words(b.offsets + sequence * 8, 2), code.load(dy, sequence, dtype).cast(FLOAT64)
             with code.when(start < stop):
                 total = b.log_sum(lambda tag: b.ended(stop - 1, tag))
+                settle(stop - 1, lambda tag: scale * elementary.exp(code, b.ended(stop - 1, tag) - total))
                 with code.range(0, b.tags) as tag:
-                    settle(stop - 1, tag, share := scale * elementary.exp(code, b.ended(stop - 1, tag) - total))
-                    b.add(share, d_transitions, _STOP, tag)
-                with jobs.long_range(code, 1, stop - start) as back, code.range(0, b.tags) as source:
-                    row, leaving = stop - back, RowReduction(code, "sum", FLOAT64, count)
-
-                    def retreat(tag: Val, lanes: Lanes) -> None:
-                        whole = b.read(b.incoming, row, tag, lanes).at_least(elementary.LOWEST)
-                        part = elementary.exp(code, b.moved(row, source, tag, lanes) - whole)
-                        leaving.include(share := part * code.load(shares(row), tag, FLOAT64, lanes), lanes)
-                        b.add(share, d_transitions, source + _MOVES, tag, lanes)
-
-                    code.columns(b.tags, count, retreat)
-                    settle(row - 1, source, leaving.result())
+                    add(code.load(shares(stop - 1), tag, FLOAT64), _STOP, tag)
+                with jobs.long_range(code, 1, stop - start) as back:
+                    settle(stop - back - 1, lambda source: leaving(stop - back, source))
                 with code.range(0, b.tags) as tag:
-                    b.add(code.load(shares(start), tag, FLOAT64), d_transitions, _START, tag)
-                b.walk_labels(
-                    start, stop, lambda emission, *at: b.add(-scale, d_emissions if emission else d_transitions, *at)
-                )
+                    add(code.load(shares(start), tag, FLOAT64), _START, tag)
+                b.walk_labels(start, stop, lambda emission, *at: None if emission else add(-scale, *at))
 
 
 def crf(
@@ -154,9 +164,11 @@ def crf(
             threads.pool().run(kernel("crf", generate, dtype), tasks, (tasks, steps.count, tags), arrays + more, work)
 
     def pull_back(dy: np.ndarray) -> list[np.ndarray]:
-        d_emissions, partials = memory.empty(emissions.shape, dtype), memory.zeros((1, tasks, transitions.size), dtype)
+        d_emissions = memory.empty(emissions.shape, dtype)
+        partials = memory.zeros((1, tasks, transitions.size), FLOAT64)
         run(_generate_gradients, dy, d_emissions, partials, memory.empty((tasks, 2, tags), FLOAT64))
-        return [d_emissions, reduce.reduce("sum", partials).reshape(transitions.shape)]
+        total = reduce.reduce("sum", partials).reshape(transitions.shape)
+        return [d_emissions, *pointwise.apply_formula(conversion(dtype), [total], total.shape)]
 
     run(_generate_loss, losses)
     return losses, pull_back

@@ -1,6 +1,7 @@
 """The CTC loss and its gradient, in float64 logarithms, with vectors along the states and a task for each sequence.
 
 A label of U tokens has 2U + 1 states: blanks, with the tokens between them. `ctc_lattice` gives the layout.
+Scores grow with the length, and their rounding with them, so each frame's probabilities are scaled to add up to 1.
 """
 
 import math
@@ -15,6 +16,7 @@ from ..segments import Segments
 from . import jobs, memory, threads
 from .codegen import elementary
 from .codegen.code import Code, Lanes
+from .codegen.formulas import RowReduction
 from .codegen.jit import kernel
 from .codegen.target import Target
 from .codegen.values import Val
@@ -85,19 +87,21 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
 
     with Code(module, target, "gradient", 3) as code:
         s = _Sequence(code, dtype)
-        dy, out, scratch = code.arrays(code.args[0], 3, s.FREE)
+        dy, out, scratch, class_totals = code.arrays(code.args[0], 4, s.FREE)
+        by_class = class_totals + code.args[2] * s.classes * 8  # zeros, between frames
         later, shares = (scratch + (2 * code.args[2] + i) * s.longest * 8 for i in range(2))
         total, scale = s.total(), -code.load(dy, s.number, dtype).cast(FLOAT64)
         with code.range(0, s.states + GUARDS) as state:
             code.store(state.equals(s.states - 1).choose(s.never.like(0), s.never), later, state)
         with code.when(total.differs(-math.inf)), jobs.long_range(code, 0, s.frames) as back:
-            frame = s.frames - 1 - back
+            frame, mass = s.frames - 1 - back, RowReduction(code, "sum", FLOAT64, count)
 
             def retreat(state: Val, lanes: Lanes) -> None:
                 rest = s.arriving(later, state, lanes, 1)
                 code.store(rest, later, state, lanes)
                 through = code.load(s.row(frame), state, FLOAT64, lanes) + rest - total.splat(count)
-                code.store(elementary.exp(code, through) * scale.splat(count), shares, state, lanes)
+                code.store(share := elementary.exp(code, through), shares, state, lanes)
+                mass.include(share, lanes)
 
             def add(value: Val, address: Val, index: Val | int) -> None:
                 code.store(code.load(address, index, value.dtype) + value, address, index)
@@ -108,9 +112,14 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             with code.range(0, s.tokens) as token:
                 add(s.emission(frame, token), later, 2 * token + 1)
                 add(blank, later, 2 * token + 2)
-                add(code.load(shares, 2 * token + 1, FLOAT64).cast(dtype), out, s.element(frame, token))
+                add(code.load(shares, 2 * token + 1, FLOAT64), by_class, code.load(s.labels, token))
                 blanks.set(blanks.get() + code.load(shares, 2 * token + 2, FLOAT64))
-            add(blanks.get().cast(dtype), out, s.element(frame, None))
+            factor = scale / mass.result()
+            add((blanks.get() * factor).cast(dtype), out, s.element(frame, None))
+            with code.range(0, s.tokens) as token:  # the first token of a class takes its whole total
+                label = code.load(s.labels, token)
+                add((code.load(by_class, label, FLOAT64) * factor).cast(dtype), out, s.element(frame, token))
+                code.store(factor.like(0), by_class, label)
 
 
 def ctc(
@@ -127,7 +136,8 @@ def ctc(
 
     def pull_back(dy: np.ndarray) -> list[np.ndarray]:
         out, pool = memory.zeros(log_probs.shape, dtype), threads.pool()
-        run(pool, "gradient", dy, out, memory.empty((pool.size, 2, longest), FLOAT64))
+        class_totals = memory.zeros((pool.size, log_probs.shape[1]), FLOAT64)
+        run(pool, "gradient", dy, out, memory.empty((pool.size, 2, longest), FLOAT64), class_totals)
         return [out]
 
     run(threads.pool(), "loss", losses)

@@ -16,7 +16,6 @@ from .tiles import generate_product
 WORK_PER_THREAD = 1 << 18  # multiply-adds, some 6 microseconds; less is not worth handing over
 _STREAMING_ROWS = 8  # reading weights from L2 takes as long as multiplying this many rows by them
 _ROW_BLOCK = 48  # rows that reuse a panel while it is in L1
-_OUTER_DEPTH, _OUTER_ROWS, _OUTER_COLUMNS = 256, 256, 128  # the blocks of x.T @ y: the best of eight tried on Skylake
 
 
 class PackedMatrix(np.ndarray):
@@ -29,10 +28,9 @@ class _Kernels(NamedTuple):
     rows_product: Native
     pack: Native
     matmul: Native
-    outer: Native
 
 
-def _part(total: Val, index: Val, parts: Val, grain: int = 1) -> tuple[Val, Val]:
+def even_part(total: Val, index: Val, parts: Val, grain: int = 1) -> tuple[Val, Val]:
     """Start and size of part `index` when `total` is cut evenly at multiples of `grain`."""
     grains = (total + (grain - 1)) // grain
     start, stop = (edge * grain for edge in grains.portion(index, parts))
@@ -84,13 +82,13 @@ def generate_packing(module: ir.Module, target: Target, dtype: np.dtype, panel: 
 
 
 def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
-    panel, strip, size = target.panel(dtype), target.lanes(dtype), dtype.itemsize
+    panel, size = target.panel(dtype), dtype.itemsize
     product = generate_product(module, target, dtype)
-    pack_block, pack_strips = (generate_packing(module, target, dtype, width) for width in (panel, strip))
+    pack_block = generate_packing(module, target, dtype, panel)
 
     with Code(module, target, "columns_of_product", 3) as part:
         parts, rows, lefts, addends, outs, packed, depth, width, backwards = part.words(part.args[0], 9)
-        first, columns = _part(width, part.args[1], parts, panel)
+        first, columns = even_part(width, part.args[1], parts, panel)
         part.call(product, rows, lefts, addends, outs, 1, packed, depth, first, first + columns, backwards, 0)
 
     # A loop's product. `team` points at (threads, run, state): with several, each takes some of the columns.
@@ -104,7 +102,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
     with Code(module, target, "pack", 3) as code:
         tasks, by_row, by_column, depth, width = code.words(code.args[0], 5)
         source, out = code.arrays(code.args[0], 2, 5)
-        first, columns = _part(width, code.args[1], tasks, panel)
+        first, columns = even_part(width, code.args[1], tasks, panel)
         code.call(
             pack_block, source + first * by_column * size, by_row, by_column, depth, columns, out + first * depth * size
         )
@@ -112,8 +110,8 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
     with Code(module, target, "matmul", 3) as code:
         row_parts, column_parts, rows, depth, width, has_addend, addend_step = code.words(code.args[0], 7)
         x, packed, addend, out = code.arrays(code.args[0], 4, 7)
-        top, height = _part(rows, code.args[1] // column_parts, row_parts)
-        first, columns = _part(width, code.args[1] % column_parts, column_parts, panel)
+        top, height = even_part(rows, code.args[1] // column_parts, row_parts)
+        first, columns = even_part(width, code.args[1] % column_parts, column_parts, panel)
         lefts, addends, outs = (code.stack(_ROW_BLOCK) for _ in range(3))
         with code.range(0, height) as i:
             code.store(x + (top + i) * depth * size, lefts, i)
@@ -121,27 +119,6 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             code.store(out + ((top + i) * width + first) * size, outs, i)
         addends = has_addend.differs(0).choose(addends, 0)
         code.call(product, height, lefts, addends, outs, 1, packed + first * depth * size, depth, 0, columns, 0, 0)
-
-    with Code(module, target, "outer", 3) as code:
-        row_parts, column_parts, depth, rows, width = code.words(code.args[0], 5)
-        x, y, out, scratch = code.arrays(code.args[0], 4, 5)
-        top, height = _part(rows, code.args[1] // column_parts, row_parts, strip)
-        first, columns = _part(width, code.args[1] % column_parts, column_parts, panel)
-        packed_x = scratch + code.args[2] * (_OUTER_DEPTH * (_OUTER_ROWS + _OUTER_COLUMNS) * size)
-        packed_y = packed_x + _OUTER_DEPTH * _OUTER_ROWS * size
-        lefts, outs = code.stack(_OUTER_ROWS), code.stack(_OUTER_ROWS)
-        with jobs.long_range(code, 0, depth, _OUTER_DEPTH) as k:
-            block = (depth - k).at_most(_OUTER_DEPTH)
-            code.call(pack_strips, x + (k * rows + top) * size, rows, 1, block, height, packed_x)
-            code.call(pack_block, y + (k * width + first) * size, width, 1, block, columns, packed_y)
-            with code.range(0, height) as i:
-                code.store(packed_x + (i // strip * strip * block + i % strip) * size, lefts, i)
-                code.store(out + ((top + i) * width + first) * size, outs, i)
-            more, later = k + _OUTER_DEPTH < depth, k + _OUTER_DEPTH
-            next_y = y + (later * width + first) * size, width * size, more.choose(columns * size, 0)
-            next_x = x + (later * rows + top) * size, rows * size, more.choose(height * size, 0)
-            tables, wanted = (lefts, (k > 0).choose(outs, 0), outs), code.record(*next_y, *next_x)
-            code.call(product, height, *tables, strip, packed_y, block, 0, columns, 0, wanted)
 
 
 @once
@@ -161,7 +138,7 @@ def pack(matrix: np.ndarray, transposed: bool) -> PackedMatrix:
     return panels
 
 
-def _column_parts(weight_panels: int, least: int, row_parts: int, helpers: int) -> int:
+def count_column_parts(weight_panels: int, least: int, row_parts: int, helpers: int) -> int:
     """Cut the columns further when the rows alone would leave some of the threads short of work."""
     while row_parts * least % helpers and row_parts * least < 4 * helpers and least < weight_panels:
         least += 1
@@ -174,22 +151,9 @@ def matmul(x: np.ndarray, weight: PackedMatrix, addend: np.ndarray | None, fast:
     if out.size:
         row_parts = -(-rows // _ROW_BLOCK)
         helpers = threads.share(max(rows, _STREAMING_ROWS) * depth * width, WORK_PER_THREAD)
-        column_parts = _column_parts(len(weight), 1, row_parts, helpers)
+        column_parts = count_column_parts(len(weight), 1, row_parts, helpers)
         step = width if addend is not None and addend.size == out.size else 0
         words = row_parts, column_parts, rows, depth, width, addend is not None, step
         arrays = x, weight, x if addend is None else addend, out
         threads.pool().run(kernels(x.dtype).matmul, row_parts * column_parts, words, arrays, out.size * depth)
-    return out
-
-
-def outer(x: np.ndarray, y: np.ndarray, fast: bool = False) -> np.ndarray:
-    (depth, rows), width = x.shape, y.shape[1]
-    if x.size == 0 or y.size == 0:
-        return np.zeros((rows, width), x.dtype)
-    pool, out = threads.pool(), memory.empty((rows, width), x.dtype)
-    scratch = memory.empty((pool.size, _OUTER_DEPTH, _OUTER_ROWS + _OUTER_COLUMNS), x.dtype)
-    row_parts, helpers = -(-rows // _OUTER_ROWS), threads.share(depth * rows * width, WORK_PER_THREAD)
-    column_parts = _column_parts(width // host_target().panel(x.dtype), -(-width // _OUTER_COLUMNS), row_parts, helpers)
-    words = row_parts, column_parts, depth, rows, width
-    pool.run(kernels(x.dtype).outer, row_parts * column_parts, words, (x, y, out, scratch), out.size * depth)
     return out

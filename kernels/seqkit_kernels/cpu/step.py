@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..formula import COMBINE
+from ..formula import COMBINE, FLOAT32
 from ..fusion import Fusion, Place, Sweep
 from ..program import ONE_ROW, Program, Value
 from ..projections import split_projections
@@ -175,9 +175,7 @@ class Step:
     def _sweep(self, sweep: Sweep) -> None:
         code, place = self.code, self.fusion.place
         members = {number: self.values[number] for number in sweep.values}
-        dtypes = [self.values[number].dtype for number in (*members, *(write.value for write in sweep.writes))]
-        count = min(map(code.target.lanes, [dtype for dtype in dtypes if dtype.kind == "f"] or dtypes))
-        count *= 2 if sweep.width >= 2 * count else 1  # two chains of activations overlap; 5 to 10% of a small cell
+        count = self._vector_length(sweep)
 
         def clear_pools(column: Val, lanes: Lanes) -> None:
             for number, value in members.items():
@@ -194,6 +192,17 @@ class Step:
             code.columns(sweep.width, count, lambda column, lanes: self._columns(sweep, totals, column, lanes))
             for number, total in totals.items():
                 code.store(total.result(), self._address(place(number)))
+
+    def _vector_length(self, sweep: Sweep) -> int:
+        """The lanes fix the order of a row's reduction. What else shares its sweep, as a value saved for the backward
+        pass may, must not change that order, so there they follow from the width alone."""
+        dtypes = [self.values[number].dtype for number in (*sweep.values, *(write.value for write in sweep.writes))]
+        if FLOAT32 in dtypes or any(self.values[number].op == "reduce" for number in sweep.values):
+            count = self.code.target.lanes(FLOAT32)
+        else:
+            count = min(map(self.code.target.lanes, dtypes))
+        count *= 2 if sweep.width >= 2 * count else 1  # two chains of activations overlap; 5 to 10% of a small cell
+        return count
 
     def _columns(self, sweep: Sweep, totals: dict[int, RowReduction], column: Val, lanes: Lanes) -> None:
         """The body of a sweep, for one vector of columns."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels.formula import BOOL, COMBINE, IDENTITY, INT64
+from seqkit_kernels.formula import BOOL, COMBINE, FLOAT64, IDENTITY, INT64, conversion, total_dtype
 from seqkit_kernels.program import ONE_ROW, Buffer, Program, Store, Value
 
 from ..._core.op import Spec
@@ -18,6 +18,8 @@ from ..._primitives.layout import Concat, Split, Transpose
 from ..._primitives.products import MatMul
 from ..._primitives.sequence import Expand, Lengths, Pool, Positions
 from ..graph import Block, Node
+
+_WIDEST_PLAIN_SUM = 1024  # a back end spreads a row's sum over 8 lanes or more, so these are short chains
 
 
 def _one_row(spec: Spec) -> tuple[int, ...]:
@@ -30,6 +32,7 @@ def _width(spec: Spec) -> int:
 
 class Lowered:
     """The program's buffers are the block's inputs, outputs and totals, the stop flags if any, and then `extras`.
+    The totals' buffers are float64, whatever their terms are.
 
     extras      for each: the `CheckIds` that it reports for, or (input position, transposed) for a packed weight
     carriers    for each symbolic LoD, the position of an input that has it
@@ -48,9 +51,8 @@ class Lowered:
         kinds += ["call"] * len(block.shared) + ["step"] * len(block.outputs)
         self._buffers = [self._buffer(per, n) for per, n in zip(kinds, block.inputs + block.outputs, strict=True)]
         for value, like in block.totals:
-            self._buffers.append(
-                self._buffer("sequence", value)._replace(ragged=like is not None and self._ragged(like))
-            )
+            ragged = like is not None and self._ragged(like)
+            self._buffers.append(Buffer("sequence", _width(self._specs[value]), FLOAT64, ragged))
         self._buffers += [Buffer("sequence", 1, BOOL) for _ in block.stop]
         self._first_extra = len(self._buffers)
 
@@ -68,9 +70,10 @@ class Lowered:
             for memory, new in zip(block.memories, block.updates, strict=True)
             if new != memory
         ]
-        modes: list[Any] = ["write"] * len(block.outputs) + ["add"] * len(block.totals) + ["write"] * len(block.stop)
-        stored = (*block.outputs, *(total.value for total in block.totals), *block.stop)
-        stores += [Store(self._at[n], len(block.inputs) + i, modes[i]) for i, n in enumerate(stored)]
+        results: list[tuple[int, Any]] = [(self._at[number], "write") for number in block.outputs]
+        results += [(self._converted(self._at[total.value], FLOAT64), "add") for total in block.totals]
+        results += [(self._at[number], "write") for number in block.stop]
+        stores += [Store(value, buffer, mode) for buffer, (value, mode) in enumerate(results, len(block.inputs))]
         stop = self._first_extra - 1 if block.stop else None
         self.program = Program(tuple(self._buffers), tuple(self._values), tuple(stores), stop)
 
@@ -131,7 +134,7 @@ class Lowered:
             case Expand():
                 return emit("view", args[:1], 0)
             case Pool():
-                return emit("pool", args, op.kind)
+                return [self._combined("pool", op.kind, args[0], _width(out), rows)]
             case Positions():
                 return emit("position", ())
             case Lengths():
@@ -169,11 +172,22 @@ class Lowered:
         width, dtype = sum(self._values[piece].width for piece in pieces), self._values[pieces[0]].dtype
         return pieces[0] if len(pieces) == 1 else self._emit("concat", pieces, width, dtype, rows)
 
+    def _converted(self, x: int, dtype: np.dtype) -> int:
+        value = self._values[x]
+        return x if value.dtype == dtype else self._emit("map", [x], value.width, dtype, value.rows, conversion(dtype))
+
+    def _combined(self, op: str, kind: str, x: int, width: int, rows: int) -> int:
+        """A "pool" or "reduce" of `x`. A sum that can be long is taken in float64, and rounded once."""
+        value = self._values[x]
+        short = op == "reduce" and value.width <= _WIDEST_PLAIN_SUM
+        dtype = value.dtype if short else total_dtype(kind, value.dtype)
+        return self._converted(self._emit(op, [self._converted(x, dtype)], width, dtype, rows, kind), value.dtype)
+
     def _reduce(self, op: Reduce, args: list[int], elements: np.ndarray, rows: int) -> int:
         dtype = self._values[args[0]].dtype
         if math.prod(elements.shape[op.axis + 1 :]) == 1:
             vectors = [self._pick(args, vector, rows) for vector in elements.reshape(-1, elements.shape[op.axis])]
-            return self._joined([self._emit("reduce", [x], 1, dtype, rows, op.kind) for x in vectors], rows)
+            return self._joined([self._combined("reduce", op.kind, x, 1, rows) for x in vectors], rows)
         layers = [self._pick(args, layer, rows) for layer in np.moveaxis(elements, op.axis, 0)]
         width = elements.size // len(layers)
         return reduce(lambda a, b: self._emit("map", [a, b], width, dtype, rows, COMBINE[op.kind]), layers)

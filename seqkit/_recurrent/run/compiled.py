@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from seqkit_kernels.backend import Backend
-from seqkit_kernels.formula import BOOL, INT64
+from seqkit_kernels.formula import BOOL, FLOAT64, INT64, conversion
 from seqkit_kernels.segments import Segments
 
 from ..._core import lod
@@ -55,12 +55,12 @@ class CompiledLoop:
             outputs.append(
                 wrap(kernels, kernels.empty(((rows or steps).total, *row_shape), dtype), rows and LoD((rows,)))
             )
-        for row_shape, dtype, like in self._totals:
+        for row_shape, _, like in self._totals:
             structure = None if like is None else inputs[like]._lod
             shape = (structure.levels[0].total if structure else steps.count, *row_shape)
-            totals.append(wrap(kernels, kernels.zeros(shape, dtype), structure))
+            totals.append(wrap(kernels, kernels.zeros(shape, FLOAT64), structure))
         if steps.total == 0:
-            return outputs, finals, totals
+            return outputs, finals, self._rounded(totals) if totals else totals
 
         tensors += outputs + totals
         buffers, reports = list(map(_DATA, tensors)), []
@@ -78,7 +78,15 @@ class CompiledLoop:
             failed, index = kernels.to_host(report)
             if failed:
                 raise check.error(index)
-        return outputs, finals, totals
+        return outputs, finals, self._rounded(totals) if totals else totals
+
+    def _rounded(self, totals: list[LoDTensor]) -> list[LoDTensor]:
+        """Each in the dtype of its terms."""
+        kernels = self._backend
+        return [
+            LoDTensor._wrap(kernels, kernels.map(conversion(dtype), [x._data], x._shape)[0], x._lod)
+            for x, (_, dtype, _) in zip(totals, self._totals, strict=True)
+        ]
 
     def _per_step(self, position: int, inputs: Sequence[LoDTensor], steps: Segments) -> Segments:
         """How many rows of a ragged input each step sees."""

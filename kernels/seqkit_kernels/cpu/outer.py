@@ -1,0 +1,65 @@
+"""`x.T @ y`, the gradient of a weight: a sum over all rows of a batch, however many.
+
+It has three levels, so that no float32 sum is long: a tile's chain over a block of rows, the kernel's sum over the
+blocks of a part, and a `RunningSum` over the parts.
+"""
+
+from functools import partial
+
+import numpy as np
+from llvmlite import ir
+
+from ..sums import sum_in_parts
+from . import jobs, memory, pointwise, threads
+from .codegen.code import Code
+from .codegen.jit import kernel
+from .codegen.target import Target, host_target
+from .matmul import WORK_PER_THREAD, count_column_parts, even_part, generate_packing
+from .tiles import CHAIN, generate_product
+
+_ROWS, _COLUMNS = 256, 128  # of a task's results; with a depth of 256, the best of eight blocks tried on Skylake
+_PART = 32 * CHAIN
+
+
+def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
+    panel, strip, size = target.panel(dtype), target.lanes(dtype), dtype.itemsize
+    product = generate_product(module, target, dtype, addend_last=True)
+    pack_block, pack_strips = (generate_packing(module, target, dtype, width) for width in (panel, strip))
+
+    with Code(module, target, "outer", 3) as code:
+        row_parts, column_parts, start, stop, rows, width = code.words(code.args[0], 6)
+        x, y, out, scratch = code.arrays(code.args[0], 4, 6)
+        top, height = even_part(rows, code.args[1] // column_parts, row_parts, strip)
+        first, columns = even_part(width, code.args[1] % column_parts, column_parts, panel)
+        packed_x = scratch + code.args[2] * (CHAIN * (_ROWS + _COLUMNS) * size)
+        packed_y = packed_x + CHAIN * _ROWS * size
+        lefts, outs = code.stack(_ROWS), code.stack(_ROWS)
+        with jobs.long_range(code, start, stop, CHAIN) as k:
+            block = (stop - k).at_most(CHAIN)
+            code.call(pack_strips, x + (k * rows + top) * size, rows, 1, block, height, packed_x)
+            code.call(pack_block, y + (k * width + first) * size, width, 1, block, columns, packed_y)
+            with code.range(0, height) as i:
+                code.store(packed_x + (i // strip * strip * block + i % strip) * size, lefts, i)
+                code.store(out + ((top + i) * width + first) * size, outs, i)
+            more, later = k + CHAIN < stop, k + CHAIN
+            next_y = y + (later * width + first) * size, width * size, more.choose(columns * size, 0)
+            next_x = x + (later * rows + top) * size, rows * size, more.choose(height * size, 0)
+            tables, wanted = (lefts, (k > start).choose(outs, 0), outs), code.record(*next_y, *next_x)
+            code.call(product, height, *tables, strip, packed_y, block, 0, columns, 0, wanted)
+
+
+def _sum_of_rows(x: np.ndarray, y: np.ndarray, start: int, stop: int) -> np.ndarray:
+    rows, width, pool = x.shape[1], y.shape[1], threads.pool()
+    out, scratch = memory.empty((rows, width), x.dtype), memory.empty((pool.size, CHAIN, _ROWS + _COLUMNS), x.dtype)
+    work, panels = (stop - start) * rows * width, width // host_target().panel(x.dtype)
+    row_parts, helpers = -(-rows // _ROWS), threads.share(work, WORK_PER_THREAD)
+    column_parts = count_column_parts(panels, -(-width // _COLUMNS), row_parts, helpers)
+    words = row_parts, column_parts, start, stop, rows, width
+    pool.run(kernel("outer", _generate, x.dtype), row_parts * column_parts, words, (x, y, out, scratch), work)
+    return out
+
+
+def outer(x: np.ndarray, y: np.ndarray, fast: bool = False) -> np.ndarray:
+    if x.size == 0 or y.size == 0:
+        return np.zeros((x.shape[1], y.shape[1]), x.dtype)
+    return sum_in_parts(pointwise.apply_formula, partial(_sum_of_rows, x, y), len(x), _PART)
