@@ -79,6 +79,16 @@ def test_a_row_of_a_product_is_independent_of_the_rows_around_it(kernels, rng, d
         assert_same_bits(kernels.matmul(x[-rows:], packed, None), together[-rows:])
 
 
+def test_a_deep_product(kernels, rng, dtype):
+    for depth, rows, width in [(2048, 2, 3), (2049, 1, 130), (2304, 7, 1), (2305, 13, 65)]:
+        x, weight, addend = (whole_numbers(rng, s, dtype) for s in [(rows, depth), (depth, width), (rows, width)])
+        packed = kernels.pack(weight, False)
+        np.testing.assert_array_equal(kernels.matmul(x, packed, None), x @ weight)
+        np.testing.assert_array_equal(kernels.matmul(x, packed, addend), x @ weight + addend)
+        x = rng.standard_normal(x.shape).astype(dtype)
+        assert_same_bits(kernels.matmul(x[-1:], packed, None), kernels.matmul(x, packed, None)[-1:])
+
+
 def test_outer(kernels, rng, dtype):
     for width in WIDTHS:
         for depth, rows in [(1, 1), (5, 7), (128, 64), (129, 193), (300, 401)]:
@@ -183,6 +193,12 @@ def test_scatter_add_adds_in_row_order_and_rounds_once(kernels, rng, dtype):
         expected = np.zeros((21, 3))
         np.add.at(expected, ids, rows)
         assert_same_bits(kernels.scatter_add(rows, ids, 21), expected.astype(dtype))
+
+
+def test_scatter_add(kernels, rng, dtype):
+    for width in WIDTHS:
+        rows, ids = whole_numbers(rng, (300, width), dtype), rng.integers(0, 200, 300)
+        np.testing.assert_array_equal(kernels.scatter_add(rows, ids, 200), np.eye(200)[ids].T @ rows)
 
 
 def test_top_k_puts_nan_first_and_ties_by_column(kernels, rng, dtype):

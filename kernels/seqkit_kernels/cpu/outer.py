@@ -62,4 +62,6 @@ def _sum_of_rows(x: np.ndarray, y: np.ndarray, start: int, stop: int) -> np.ndar
 def outer(x: np.ndarray, y: np.ndarray, fast: bool = False) -> np.ndarray:
     if x.size == 0 or y.size == 0:
         return np.zeros((x.shape[1], y.shape[1]), x.dtype)
+    if len(x) <= _PART:
+        return _sum_of_rows(x, y, 0, len(x))
     return sum_in_parts(pointwise.apply_formula, partial(_sum_of_rows, x, y), len(x), _PART)

@@ -13,6 +13,7 @@ from .codegen.values import Val
 
 _ELEMENTS_PER_THREAD = 1 << 15
 _BLOCK = 512  # columns whose running totals stay in L1 while a segment's rows stream past
+_NARROWEST_BLOCK = 64  # whole vectors and cache lines, in any dtype
 
 
 def _generate_runs(module: ir.Module, target: Target, kind: str, dtype: np.dtype) -> None:
@@ -43,11 +44,14 @@ def _generate_segments(module: ir.Module, target: Target, kind: str, dtype: np.d
     with Code(module, target, "reduce", 3) as code:
         arguments, task, _ = code.args
         (tasks, segments, width), (x, out, offsets) = code.words(arguments, 3), code.arrays(arguments, 3, 3)
-        blocks, totals = (width + (_BLOCK - 1)) // _BLOCK, code.stack(_BLOCK)
+        # With fewer segments than tasks, as for a bias's gradient, blocks are narrower so that every task gets one.
+        shared = width * segments // tasks + (_NARROWEST_BLOCK - 1)
+        block = (shared // _NARROWEST_BLOCK * _NARROWEST_BLOCK).at_least(_NARROWEST_BLOCK).at_most(_BLOCK)
+        blocks, totals = (width + block - 1) // block, code.stack(_BLOCK)
         with code.range(*(segments * blocks).portion(task, tasks)) as piece:
-            segment, first = piece // blocks, piece % blocks * _BLOCK
+            segment, first = piece // blocks, piece % blocks * block
             start, stop = code.load(offsets, segment), code.load(offsets, segment + 1)
-            columns = (width - first).at_most(_BLOCK)
+            columns = (width - first).at_most(block)
             if kind not in COMBINE:
                 start = start if kind == "first" else (stop - 1).at_least(start)
                 stop = stop.at_most(start + 1)

@@ -153,7 +153,11 @@ def _generate_tile(module: ir.Module, target: Target, dtype: np.dtype, rows: int
             with code.when(addends.differs(0)):
                 transfer(addends, storing=False)
 
-        if not addend_last:
+        if addend_last:
+            for address in code.words(outs, rows):
+                for offset in range(0, span * panel * dtype.itemsize, _LINE):
+                    code.prefetch(address, first * dtype.itemsize + offset)
+        else:
             take_addends()
         sources = code.words(lefts, rows)
         panels = [weights + depth * (i * panel * dtype.itemsize) for i in range(span)]

@@ -120,11 +120,13 @@ def _split_tail(
     """The nodes that stay in the loop; and those from the first sum across sequences on, or from a product that
     nothing in the loop needs, such as the one for a step input's gradient.
 
-    A sum of rows is begun in the loop, in a new entry of `totals`, so that its terms are never stored.
+    A sum of rows is begun in the loop, in a new entry of `totals`, so that its terms are never stored; unless a
+    weight's gradient needs them anyway.
     """
     carried = [*updates, *(total.value for total in totals.values())]
     nodes = needed_for(trace.nodes, carried + [number for number in gradients if number is not None])
-    terms = [node.inputs[0] for node in nodes if isinstance(node.op, dense.SumRows)]
+    stored = set(inputs_of(node for node in nodes if isinstance(node.op, Outer)))
+    terms = [node.inputs[0] for node in nodes if isinstance(node.op, dense.SumRows) and node.inputs[0] not in stored]
     ragged = [number for node in nodes for number in node.outputs if trace.specs[number].lod]
     needed = set(needed_for(nodes, carried + terms + ragged))
     body: list[Node] = []
@@ -132,7 +134,7 @@ def _split_tail(
     late: set[int] = set()
     for node in nodes:
         sunk = isinstance(node.op, MatMul) and node not in needed
-        if isinstance(node.op, dense.SumRows):
+        if isinstance(node.op, dense.SumRows) and node.inputs[0] in terms:
             total = trace.symbol(trace.specs[node.inputs[0]]._replace(lod=None))._number
             totals[total] = Total(node.inputs[0], None)
             node = node._replace(inputs=(total,))

@@ -62,8 +62,12 @@ class Lowered:
             if spec.lod:
                 self._agree(self.carriers.setdefault(spec.lod, position), position)
             self._at[number] = self._emit("read", (), _width(spec), spec.dtype, rows, position)
+        terms = [total.value for total in block.totals]
+        wide = {number: self._converted(self._at[number], FLOAT64) for number in block.inputs if number in terms}
         for node in block.nodes:
             self._at.update(zip(node.outputs, self._lower(node), strict=True))
+            # Widened at once, a term is still in registers.
+            wide |= {number: self._converted(self._at[number], FLOAT64) for number in node.outputs if number in terms}
 
         stores = [
             Store(self._at[new], self._positions[memory], "update")
@@ -71,7 +75,7 @@ class Lowered:
             if new != memory
         ]
         results: list[tuple[int, Any]] = [(self._at[number], "write") for number in block.outputs]
-        results += [(self._converted(self._at[total.value], FLOAT64), "add") for total in block.totals]
+        results += [(wide[number], "add") for number in terms]
         results += [(self._at[number], "write") for number in block.stop]
         stores += [Store(value, buffer, mode) for buffer, (value, mode) in enumerate(results, len(block.inputs))]
         stop = self._first_extra - 1 if block.stop else None

@@ -2,6 +2,7 @@
 
 `h @ U + x @ W + b` becomes `((b + x @ W) + h @ U)`: the inner sum is hoisted as one product, and the loop's
 product starts its accumulators from it. This changes rounding, so every path but "reference" uses the result.
+A sum is followed through `Detach`, which `no_grad` within a block adds only if gradients are on around the block.
 """
 
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from seqkit_kernels.formula import FLOAT32
 
 from ..._core.mode import using
+from ..._core.op import apply
 from ..._core.tensor import LoDTensor
 from ..._primitives import dense
 from ..._primitives.products import MatMul, affine
@@ -21,6 +23,7 @@ from .phases import Phase, phases
 class _Term(NamedTuple):
     value: int
     weight: int | None = None
+    detached: bool = False
 
 
 def regroup(block: Block) -> Block:
@@ -35,9 +38,12 @@ def regroup(block: Block) -> Block:
     values: Values = {number: trace.symbol(block.specs[number]) for number in block.inputs}
 
     def add_term(total: LoDTensor | None, term: _Term, in_loop: bool) -> LoDTensor:
-        x = values[term.value]
+        def factor(number: int) -> LoDTensor:
+            return apply(dense.Detach(), values[number]) if term.detached else values[number]
+
+        x = factor(term.value)
         if term.weight is not None:
-            weight = values[term.weight]
+            weight = factor(term.weight)
             if not (in_loop and x._lod and weight.shape[1] == 1 and x.ndim == 2):
                 return affine(x, weight, total)
             # An attention score. As a row sum it joins the sweep that makes x, and its gradient needs no saved x.
@@ -51,6 +57,8 @@ def regroup(block: Block) -> Block:
                 sums[result] = [_Term(*node.inputs[:2]), *(t for n in node.inputs[2:] for t in terms(n, node))]
             elif node.op is dense.add and len({block.specs[number].dtype for number in node.inputs}) == 1:
                 sums[result] = [term for number in node.inputs for term in terms(number, node)]
+            elif isinstance(node.op, dense.Detach):
+                sums[result] = [term._replace(detached=True) for term in terms(node.inputs[0], node)]
             if any(term.weight is not None for term in sums.get(result, ())):
                 total = None
                 for term in sorted(sums[result], key=lambda term: (phase[term.value], term.weight is not None)):

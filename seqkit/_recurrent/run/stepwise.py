@@ -4,15 +4,42 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from seqkit_kernels.backend import Array, Backend
+from seqkit_kernels.formula import FLOAT64
 from seqkit_kernels.segments import Segments
 
-from ..._core.op import apply
+from ..._core.mode import mode
+from ..._core.op import Gradients, Op, Saved, Spec, apply, spec_of
 from ..._core.tensor import LoDTensor
-from ..._primitives.dense import Broadcast
+from ..._primitives.dense import Broadcast, astype
 from ..._primitives.indexing import take
 from ..._primitives.layout import Split, consecutive, join
 from ..graph import Block, Values, evaluate
 from .schedule import Results, Schedule
+
+
+class _ForOneStep(Op):
+    """`x` under a name of its own, so that a step's uses of it are added up first, and then sent to `total`.
+
+    The order of those sums is then the same whether or not another sequence has just ended.
+    """
+
+    structure_only = (0,)
+
+    def infer(self, x: LoDTensor, total: LoDTensor) -> Spec:
+        return spec_of(x)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor, total: LoDTensor) -> Array:
+        return x._data
+
+    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[np.dtype]:
+        return [inputs[1]._dtype]
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        return [None, astype(dy, saved.kept[0])]
+
+
+_FOR_ONE_STEP = _ForOneStep()
 
 
 def _cut(x: LoDTensor, groups: list[np.ndarray]) -> list[LoDTensor]:
@@ -33,17 +60,24 @@ def run_stepwise(block: Block, schedule: Schedule, inputs: Sequence[LoDTensor]) 
             values[memory] = apply(Broadcast((len(running), *block.specs[memory].shape[1:])), values[memory])
     values.update({number: take(values[number], running) for number in block.statics + block.memories})
 
+    # A static input's gradient is a sum over steps, which a float64 copy collects.
+    wide = {n: astype(values[n], FLOAT64) for n in block.statics if mode.recording and values[n].requires_grad}
+
     ended: list[tuple[np.ndarray, list[LoDTensor]]] = []
     taken: list[tuple[np.ndarray, list[LoDTensor]]] = []
     while True:
         done = lengths[running] <= len(taken)
         if done.any():
             ended.append((running[done], [take(values[memory], np.flatnonzero(done)) for memory in block.memories]))
-            values.update({n: take(values[n], np.flatnonzero(~done)) for n in block.statics + block.memories})
-            running = running[~done]
+            staying = np.flatnonzero(~done)
+            values.update({n: take(values[n], staying) for n in block.statics + block.memories})
+            wide, running = {n: take(x, staying) for n, x in wide.items()}, running[staying]
         if taken and not len(running):  # even an empty batch takes a step, which gives its outputs and gradients
             break
         values.update({number: pieces[len(taken)] for number, pieces in by_step.items()})
+        if mode.recording:
+            totals = wide | {memory: values[memory] for memory in block.memories if values[memory].requires_grad}
+            values.update({number: apply(_FOR_ONE_STEP, values[number], total) for number, total in totals.items()})
         evaluate(block.nodes, values)
         taken.append((running, [values[number] for number in block.outputs]))
         for number in block.stop:
