@@ -48,6 +48,7 @@ class Backend(Protocol):
 
     Results are new arrays, and any axis may be empty. The order of a sum may depend on the sizes that
     are summed over, but never on the number of rows or segments, nor on the number of threads.
+    Its error does not grow with its length: long float32 sums are cut into short ones, or taken in float64.
     """
 
     name: str
@@ -116,7 +117,7 @@ class Backend(Protocol):
         """`table[ids]`, for a matrix and an int64 vector."""
 
     def scatter_add(self, rows: Array, ids: Array, count: int) -> Array:
-        """`[count, W]` zeros to which each of `rows` is added at its id, in order."""
+        """`[count, W]` zeros to which each of `rows` is added at its id, in order and in float64."""
 
     def top_k(self, x: Array, k: int) -> Array:
         """The int64 columns of each row's `k` largest entries: NaN first, then descending, ties by column."""

@@ -46,7 +46,10 @@ class Value(NamedTuple):
 
 class Store(NamedTuple):
     """ "write" fills a buffer that nothing reads; "update" replaces a memory after the step has read it;
-    "add" accumulates, and adds up a run of rows if the buffer is not ragged."""
+    "add" accumulates, and adds up a run of rows if the buffer is not ragged.
+
+    Stores, pools and reductions add in their values' own dtype; a program casts to float64 where a sum can be long.
+    """
 
     value: int
     buffer: int

@@ -1,6 +1,7 @@
 """A block run from Python, op by op on the tape: the "reference" path, and the loop of a plan that cannot be fused."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,13 +19,16 @@ from ..graph import Block, Values, evaluate
 from .schedule import Results, Schedule
 
 
+@dataclass(frozen=True)
 class _ForOneStep(Op):
     """`x` under a name of its own, so that a step's uses of it are added up first, and then sent to `total`.
 
     The order of those sums is then the same whether or not another sequence has just ended.
     """
 
+    dtype: np.dtype  # of `total`
     structure_only = (0,)
+    gives_view = True
 
     def infer(self, x: LoDTensor, total: LoDTensor) -> Spec:
         return spec_of(x)
@@ -32,14 +36,8 @@ class _ForOneStep(Op):
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor, total: LoDTensor) -> Array:
         return x._data
 
-    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[np.dtype]:
-        return [inputs[1]._dtype]
-
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
-        return [None, astype(dy, saved.kept[0])]
-
-
-_FOR_ONE_STEP = _ForOneStep()
+        return [None, astype(dy, self.dtype)]
 
 
 def _cut(x: LoDTensor, groups: list[np.ndarray]) -> list[LoDTensor]:
@@ -77,7 +75,7 @@ def run_stepwise(block: Block, schedule: Schedule, inputs: Sequence[LoDTensor]) 
         values.update({number: pieces[len(taken)] for number, pieces in by_step.items()})
         if mode.recording:
             totals = wide | {memory: values[memory] for memory in block.memories if values[memory].requires_grad}
-            values.update({number: apply(_FOR_ONE_STEP, values[number], total) for number, total in totals.items()})
+            values.update({n: apply(_ForOneStep(total._dtype), values[n], total) for n, total in totals.items()})
         evaluate(block.nodes, values)
         taken.append((running, [values[number] for number in block.outputs]))
         for number in block.stop:
