@@ -54,7 +54,8 @@ def regroup(block: Block) -> Block:
         for node in block.nodes:
             result = node.outputs[0]
             if node.op == MatMul():
-                sums[result] = [_Term(*node.inputs[:2]), *(t for n in node.inputs[2:] for t in terms(n, node))]
+                x, weight, *addend = node.inputs
+                sums[result] = [_Term(x, weight), *(term for number in addend for term in terms(number, node))]
             elif node.op is dense.add and len({block.specs[number].dtype for number in node.inputs}) == 1:
                 sums[result] = [term for number in node.inputs for term in terms(number, node)]
             elif isinstance(node.op, dense.Detach):
