@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,21 +13,46 @@ from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
 from ..nn._layer import Layer, members_of
 from ..nn._samples import as_inputs
-from ._report import NothingToCheck
+from ._leaves import holders_of, recorded
+from ._report import NothingToCheck, size_of
+
+_DWARFED = 1e-3  # an output this much smaller than another could hide a fault in their joint gradient
+_STORAGE = [slot for slot in LoDTensor.__slots__ if slot not in ("__weakref__", "_edge", "_lod")]
+
+
+class View(NamedTuple):
+    """The outputs that a gradient is taken through, and the words that say so."""
+
+    words: str
+    outputs: Sequence[int]
+
+
+def views_of(outputs: Sequence[LoDTensor]) -> list[View]:
+    """All the outputs together, then by itself each one that another dwarfs."""
+    sizes = {i: size_of(y.numpy()) for i, y in enumerate(outputs) if y.dtype.kind == "f"}
+    small = [i for i, size in sizes.items() if 0 < size < _DWARFED * max(sizes.values())]
+    return [View("", list(sizes)), *(View(f" through output {i}", [i]) for i in small)]
 
 
 class Trial:
-    """`tensors` holds, by name, what gradients are taken for: the floating-point inputs and trainable parameters."""
+    """`tensors` holds, by name, what gradients are taken for: the floating-point inputs, the trainable parameters of
+    `model`, and every other trainable tensor that the function uses. `first_calls` holds the outputs of two calls."""
 
     def __init__(self, who: str, fn: Callable[..., Any], inputs: Sequence[Any], model: Any, seed: int) -> None:
         self.who, self.seed, self._fn = who, seed, fn
         self.tensors: dict[str, LoDTensor] = {}
+        self._sharing: dict[str, list[LoDTensor]] = {}  # tensors from `with_lengths`, which must move with these
         self._inputs = [self._private(f"input {i}", as_inputs(x)) for i, x in enumerate(inputs)]
-        self.outputs(recording=False)  # layers make their parameters on their first call
+        # Layers make their parameters on their first call. A leaf that only one call reaches is the call's own.
+        (first, earlier), (second, later) = (recorded(lambda: self._call(True, 0)) for _ in range(2))
+        self.first_calls = [[y._alias(y._lod, None) for y in outputs] for outputs in (first, second)]
         model = fn if model is None and isinstance(fn, Layer) else model
         for name, parameter in members_of(who, [] if model is None else model)._named_parameters().items():
             if parameter.requires_grad and all(parameter is not x for x in self.tensors.values()):
                 self.tensors[f"parameter {name}"] = parameter
+        missing = set(earlier) - {x._leaf() for x in self.tensors.values()}
+        if unlisted := [leaf for leaf in later if leaf in missing]:
+            self._add(unlisted)
 
     def _private(self, name: str, x: Any) -> Any:
         if isinstance(x, dict):
@@ -35,26 +60,50 @@ class Trial:
         if isinstance(x, tuple | list):
             return rebuilt(x, [self._private(f"{name}[{i}]", item) for i, item in enumerate(x)])
         if isinstance(x, LoDTensor) and x.dtype.kind == "f":
-            x = self.tensors[name] = x if isinstance(x, Parameter) and x.requires_grad else x._alias(x._lod, None)
+            x = self.tensors[name] = x if isinstance(x, Parameter) and x.requires_grad else _like(x, x.numpy())
             x.requires_grad = True
         return x
 
-    def outputs(self, recording: bool, draws: int = 0) -> list[LoDTensor]:
-        """Every call with the same `draws` makes the same random draws."""
+    def _add(self, unlisted: Sequence[tape.Leaf]) -> None:
+        found = holders_of(unlisted)
+        if len(found) < len(unlisted):
+            raise NothingToCheck(
+                f"{self.who}: the function uses a trainable tensor that cannot be found, as after gc.freeze(). "
+                "Pass it as an input, or in `parameters`."
+            )
+        for number, (description, (x, *others)) in enumerate(found.values()):
+            name = f"parameter {description} (unlisted, number {number})"
+            self.tensors[name], self._sharing[name] = x, others
+
+    def _call(self, recording: bool, draws: int) -> list[LoDTensor]:
         with using(recording=recording, learning=False), seeding.keys_restored(self.seed + draws):
             outputs = list(tensors_in(self._fn(*self._inputs)))
         if not outputs:
             raise NothingToCheck(f"{self.who}: the function returned no LoDTensor, so nothing was compared.")
         return outputs
 
-    def cotangents(self, outputs: Sequence[LoDTensor]) -> list[np.ndarray]:
-        """Random, since all ones would hide a wrong permutation."""
-        rng = np.random.default_rng(self.seed)
-        return [rng.standard_normal(y.shape) for y in outputs]
+    def outputs(self, recording: bool, draws: int = 0) -> list[LoDTensor]:
+        """Every call with the same `draws` makes the same random draws."""
+        return recorded(lambda: self._call(True, draws))[0] if recording else self._call(False, draws)
 
-    def gradients(self, outputs: Sequence[LoDTensor]) -> dict[str, np.ndarray]:
+    def probe(self, recording: bool, like: Sequence[LoDTensor]) -> list[LoDTensor] | None:
+        """The outputs for values that the user did not give; None if the function refuses them or changes shape."""
+        try:
+            with np.errstate(all="ignore"):
+                outputs = self.outputs(recording)
+        except Exception:  # outside its domain a function may raise anything
+            return None
+        return outputs if [y.shape for y in outputs] == [y.shape for y in like] else None
+
+    def cotangents(self, outputs: Sequence[LoDTensor], view: View) -> dict[int, np.ndarray]:
+        """By the output's number. Random, since all ones would hide a wrong permutation."""
+        rng = np.random.default_rng(self.seed)
+        drawn = [rng.standard_normal(y.shape) for y in outputs]
+        return {i: drawn[i] for i in view.outputs}
+
+    def gradients(self, outputs: Sequence[LoDTensor], cotangents: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
         """Of `sum(outputs * cotangents)`. No tensor's `.grad` is touched."""
-        pairs = zip(outputs, self.cotangents(outputs), strict=True)
+        pairs = [(outputs[i], dy) for i, dy in cotangents.items()]
         found = tape.gradients([(y._edge, y._matching(self.who, dy)) for y, dy in pairs if y._edge])
         gradients = {name: found.get(x._leaf()) for name, x in self.tensors.items()}  # type: ignore[arg-type]
         return {
@@ -62,20 +111,36 @@ class Trial:
             for name, dx in gradients.items()
         }
 
+    def values(self) -> dict[str, np.ndarray]:
+        return {name: x.numpy() for name, x in self.tensors.items()}
+
     @contextmanager
-    def replacing_values(self) -> Iterator[Callable[[LoDTensor, np.ndarray], None]]:
-        """Yields a function that gives one of `tensors` other values until the end of the block."""
-
-        def replace(x: LoDTensor, data: Any) -> None:
-            x._data, x._dtype = data, data.dtype
-            if isinstance(x, Parameter):
-                x._packings = {}
-
-        originals = [(x, x._data) for x in self.tensors.values()]
+    def at(self, values: dict[str, np.ndarray]) -> Iterator[None]:
+        """Gives some of `tensors` other values, of any floating-point type, until the end of the block."""
+        pairs = [
+            (x, array) for name, array in values.items() for x in (self.tensors[name], *self._sharing.get(name, ()))
+        ]
+        originals = [(x, x._alias(None, None)) for x, _ in pairs]
+        lent = [x for x, _ in pairs if isinstance(x, Parameter) and x._values is None]
         try:
-            yield lambda x, array: replace(x, x._backend.from_host(array))
+            for x, array in pairs:
+                _take_storage(x, _like(x, array))
+            yield
         finally:
-            for x, data in originals:
-                replace(x, data)
-                if isinstance(x, Parameter):
-                    x._let_go()
+            for x, original in originals:
+                _take_storage(x, original)
+            for x in lent:
+                x._let_go()
+
+
+def _like(x: LoDTensor, values: np.ndarray) -> LoDTensor:
+    """A copy of `values`, with the device and LoD of `x`."""
+    return LoDTensor._wrap(x._backend, x._backend.from_host(np.array(values, order="C")), x._lod)
+
+
+def _take_storage(x: LoDTensor, source: LoDTensor) -> None:
+    """Unlike `assign`, this may change the dtype, and leaves valid the graphs that the user holds."""
+    for slot in _STORAGE:
+        setattr(x, slot, getattr(source, slot))
+    if isinstance(x, Parameter):
+        x._packings = {}
