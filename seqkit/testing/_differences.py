@@ -13,6 +13,8 @@ import numpy as np
 
 USUAL_STEP = 1e-6  # of an element's size; near the cube root of float64's precision, where the two errors balance
 MARGIN = 16  # a measured error is a sample, so it is multiplied by this
+_WIDE = 1e-3  # of an element's size; a function that is flat for so long is taken to be so, not merely rounded
+_NOT_ROUNDING = 1e8  # times the outputs' own rounding error: half of their digits
 _NODES = (-1.0, -0.618, -0.271, 0.347, 0.713, 1.0)  # uneven: rounding to a grid can keep even ones on a straight line
 
 
@@ -30,7 +32,7 @@ class Estimate(NamedTuple):
     kink: bool = False
 
 
-_KINK = Estimate(math.nan, math.inf, kink=True)
+_JUMP, _KINK = Estimate(math.nan, math.inf), Estimate(math.nan, math.inf, kink=True)
 
 
 def steps_between(first: float, last: float, factor: float) -> Iterator[float]:
@@ -60,6 +62,10 @@ class Line:
         self.longest = max(1.0, size) / 4  # a tiny element may well be added to something of size 1
         self.rounding = 0.0  # of the outputs that it is known to move
 
+    def step_of(self, part: float) -> float:
+        """That part of `size`, within the steps that make sense for this element."""
+        return min(max(part * self.size, 100 * self.shortest), self.longest)
+
     def change(self, step: float) -> Change:
         if step not in self._changes:
             self._changes[step] = self._move(step)
@@ -83,6 +89,11 @@ class Line:
         """A smooth bend shrinks with the step, and rounding error grows."""
         bend = self.bend(step)
         return abs(bend) * step > 100 * MARGIN * self.rounding and abs(self.bend(step / 10) - bend) < abs(bend) / 20
+
+    def jump(self) -> float:
+        """How far the function moves however short the step is, if it does."""
+        reach = self.reach(self.shortest)
+        return reach if abs(self.reach(self.usual) - reach) < reach / 100 else 0.0
 
     def fit(self, step: float) -> tuple[float, float]:
         """The slope of the nearest cubic, and how far the function's values are from that cubic."""
@@ -134,8 +145,9 @@ class Differences:
         reach = line.reach(line.longest)
         if not reach <= 2 * self._unseen:
             # Flat nearby, although the slope further out would have shown: the function bends somewhere between.
-            flat = claimed == 0 and line.reach(line.usual) == 0
-            return Estimate(0.0) if flat and reach / line.longest * line.usual > MARGIN * line.rounding else None
+            step = _WIDE * line.size
+            flat = claimed == 0 and line.reach(step) == 0
+            return Estimate(0.0) if flat and reach / line.longest * step > MARGIN * line.rounding else None
         if reach == 0 and claimed == 0:
             return Estimate(0.0)
         if reach > MARGIN * line.rounding:  # it moves only outputs far smaller than the others, which are exact enough
@@ -153,12 +165,12 @@ class Differences:
     def _confirmed_slope(self, line: Line, claimed: float) -> Estimate | None:
         """Tries a few central differences, at two calls each."""
         within_rounding = None
-        for step in (self._good_step * line.size, *steps_between(line.usual, line.longest, 100)):
+        for step in (line.step_of(self._good_step), *steps_between(line.usual, line.longest, 100)):
             slope = line.central(step)
             if self._confirms(line, step, slope, claimed):
                 self._good_step = step / line.size if step != line.longest else self._good_step
-                return Estimate(slope)
-            if self._kink_step and line.has_kink(self._kink_step * line.size):
+                return _KINK if abs(line.bend(step)) > abs(slope) / 100 and line.has_kink(step) else Estimate(slope)
+            if self._kink_step and line.has_kink(line.step_of(self._kink_step)):
                 return _KINK
             doubt = 4 * line.rounding / step
             negligible = doubt <= min(self._tolerance(self._largest), abs(claimed) / 100)
@@ -168,6 +180,8 @@ class Differences:
 
     def _measured_slope(self, line: Line, claimed: float) -> Estimate:
         """Fits a cubic at each tenfold step. What does not fit is rounding error, or curvature that the step spans."""
+        if line.jump() > _NOT_ROUNDING * self._unseen:
+            return _JUMP
         floor = self._unseen / line.longest + self._backward_error()
         fits: list[Estimate] = []
         scatter, noise = {}, 0.0
@@ -183,12 +197,12 @@ class Differences:
                 self._good_step = min(10 * step, line.longest) / line.size
                 return Estimate(slope)
             if fits and line.has_kink(step) and min(each.doubt for each in fits) > abs(line.bend(step)) / 10:
-                self._kink_step = 100 * step / line.size if 100 * step < line.usual else step / line.size
+                self._kink_step = step / line.size
                 return _KINK
             fits.append(fit)
             scatter[fit] = noise
         if not fits:
-            return Estimate(math.nan, math.inf)
+            return _JUMP
         sharp = [fit for fit in fits if fit.doubt < abs(fit.slope) / 10]
         best = min(sharp or fits, key=lambda fit: fit.doubt)
         error = abs(best.slope - claimed)
@@ -200,6 +214,8 @@ class Differences:
                 return fit
         if best.slope == 0 and any(abs(fit.slope - claimed) < error / 4 for fit in fits):
             return Estimate(claimed, error)
-        if not sharp and scatter[best] > 1e8 * self._unseen:  # no rounding error: jumps, or chaos
-            return Estimate(best.slope, math.inf)
+        if claimed == 0 and line.reach(line.usual) == 0 and scatter[best] > _WIDE * line.size * error / MARGIN:
+            return Estimate(0.0)  # a tread so wide is the function's own
+        if not sharp and scatter[best] > _NOT_ROUNDING * self._unseen:  # many jumps, or chaos
+            return _JUMP
         return best

@@ -122,15 +122,22 @@ def _rounding_allowance(name: str, run: Run, baseline: Run, relative: np.ndarray
 
     noise, moved = baseline.noise(name), baseline.sensitivity(name)
     whole += MARGIN * size_of(noise if expected.any() else run.sensitivity(name))
-    own = np.where(expected == 0, np.inf, _LUCK * noise)  # an exact zero on one path need not be one on another
+    own = np.where(moved < _GROSS * magnitudes, _LUCK * noise, np.inf)  # the others are zero, or nothing but noise
     allowance += 2 * moved
     if (unexplained <= allowance + np.minimum(whole, own)).all():
         return allowance + np.minimum(whole, own)
 
-    # An element far below its tensor's size is either a small number in its own right, such as a long sequence's
-    # probability, or what cancellation left of a larger one. Only a fault makes it differ for other inputs too.
+    # A small result is either a small number in its own right, such as a long sequence's probability, or what
+    # saturation or cancellation left of a larger one. Only a fault puts it off by a like part for other inputs too.
+    others = [(run.shrunk(name, by), baseline.shrunk(name, by)) for by in (0.9, 0.7, 0.5, 0.1, 0.01)]
+    if np.array_equal(others[-1][1], expected):  # the inputs may be so small that they are rounded away
+        others.append((run.enlarged(name), baseline.enlarged(name)))
     persists = np.ones(got.shape, bool)
-    for theirs, ours in zip(run.shrunk(name), baseline.shrunk(name), strict=True):
-        persists &= abs(theirs - ours) > _RTOL[expected.dtype] * abs(ours)
-        whole = max(whole, MARGIN * float(precision.eps) * size_of(ours))
+    for theirs, ours in others:
+        if size := size_of(ours):
+            ratio = (theirs / ours - 1) / (got / expected.astype(FLOAT64) - 1)
+            persists &= (ratio > 0.1) & (ratio < 10)
+        if size > 100 * size_of(expected):
+            differ = min(size_of(theirs - ours), _RTOL[expected.dtype] * size)
+            whole = max(whole, MARGIN * max(differ, float(precision.eps) * size))
     return allowance + np.where(persists, np.minimum(whole, own), whole)

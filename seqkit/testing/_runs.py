@@ -1,6 +1,6 @@
 """A model's outputs and gradients on one device and path, and how much rounding can change them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,14 @@ from seqkit_kernels.formula import FLOAT32, FLOAT64
 
 from .._core.mode import using
 from .._core.tensor import LoDTensor
+from ._report import size_of
 from ._trial import Trial, View
 
 Results = dict[str, np.ndarray]
 """Flat, by name."""
 Move = Callable[[np.ndarray], np.ndarray]
+
+_NODES = (1.0, 1.618, 2.732, 3.141, 4.472, 5.196, 6.0)  # uneven: rounding to a grid can keep even ones on a line
 
 
 class Run:
@@ -72,17 +75,22 @@ class Run:
             )
             noises += [error - first for error in rest]
         if self.results[name].dtype == FLOAT64:
-            # Third differences leave only the noise of a smooth function. All are on one side of any kink here.
+            # What a parabola leaves of a smooth function is noise. All the points are on one side of a kink here.
             for step in (1e-9, 1e-5, 1e-2):
-                points = np.array([self._at(name, _scattered, step * t) for t in range(1, 7)])
+                points = np.array([self._at(name, _scattered, step * node) for node in _NODES])
                 if (points != points[0]).any():
                     break
-            noises += list(np.diff(points, 3, axis=0) / 2)
+            powers = np.vander(_NODES, 3)
+            noises += list((np.eye(len(_NODES)) - powers @ np.linalg.pinv(powers)) @ (points - points[0]))
         return _largest(noises) if noises else np.zeros(self.results[name].shape)
 
-    def shrunk(self, name: str) -> Iterator[np.ndarray]:
-        """The result for smaller and smaller inputs, at which nothing rounds or saturates as it did."""
-        return (self._at(name, _shrunk, by) for by in (0.9, 0.5, 0.1, 0.01))
+    def shrunk(self, name: str, by: float) -> np.ndarray:
+        """The result for inputs of about `by` times the size, at which nothing rounds or saturates as it did."""
+        return self._at(name, _shrunk, by)
+
+    def enlarged(self, name: str) -> np.ndarray:
+        """The result for inputs whose size is at least 1."""
+        return self._at(name, _enlarged, 1)
 
 
 def _largest(samples: Iterable[np.ndarray]) -> np.ndarray:
@@ -98,6 +106,10 @@ def _scattered(x: np.ndarray, by: float) -> np.ndarray:
 
 def _shrunk(x: np.ndarray, by: float) -> np.ndarray:
     return _scattered(x, 0.1) * by
+
+
+def _enlarged(x: np.ndarray, to: float) -> np.ndarray:
+    return x / min(size_of(x) / to or 1, 1)
 
 
 def _nudged(x: np.ndarray, by: float) -> np.ndarray:

@@ -97,7 +97,8 @@ class Trial:
 
     def cotangents(self, outputs: Sequence[LoDTensor], view: View) -> dict[int, np.ndarray]:
         """By the output's number. Random, since all ones would hide a wrong permutation."""
-        rng = np.random.default_rng(self.seed)
+        # Not `default_rng(seed)`, from which inputs are often drawn: a norm has no slope along its own input.
+        rng = np.random.default_rng([self.seed, 1])
         drawn = [rng.standard_normal(y.shape) for y in outputs]
         return {i: drawn[i] for i in view.outputs}
 

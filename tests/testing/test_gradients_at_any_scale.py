@@ -41,7 +41,7 @@ SCALED = {  # a function of x, and the scale of x
     "normalised": lambda s: (lambda x: x / ops.sqrt(ops.sum(x * x, -1, keepdims=True)), s),
     "added to one": lambda s: (lambda x: ops.log(ops.abs(x + 1)), s),
     "far from zero": lambda s: (lambda x: ops.sum(x * x) + s, 1),
-    "kinked": lambda s: (lambda x: ops.leaky_relu(x), s),
+    "kinked": lambda s: (lambda x: ops.maximum(x, x * 0.1), s),
 }
 
 
@@ -77,7 +77,7 @@ def test_one_wrong_element_of_a_large_tensor_is_found(scale, rng):
 
 @every_scale
 def test_one_wrong_parameter_among_larger_ones_is_named(scale, x):
-    first, second = nn.Dense(2, "tanh"), nn.Dense(2).setup([3])
+    first, second = nn.Dense(2, "tanh"), nn.Dense(2).setup(x)
 
     def model(x, fault):
         return first(x) * scale + (x @ fault(second.weight)) * (scale * 1e-6)
@@ -187,13 +187,17 @@ def test_a_kink_is_named_and_the_gradient_is_checked_beside_it(name, scale):
 
 @every_scale
 def test_a_gradient_where_the_function_is_flat_is_blamed(scale, x):
-    blames(lambda x: ops.relu(x).detach() + (x - x.detach()).astype(x.dtype) * 0 + Faulty(2)(x) - x, x * scale)
-
     class NoMask(Faulty):
         def forward(self, ctx, x):
             return np.maximum(x, 0)
 
     blames(NoMask(1), x * scale)
+
+
+@every_scale
+def test_a_dead_zone_has_no_gradient(scale):
+    x = sk.LoDTensor(np.array([[0.3], [0.9999], [-0.99], [1.5]]) * scale, [4])
+    testing.check_gradients(lambda x: ops.relu(x - scale) - ops.relu(-x - scale), x)
 
 
 def test_jumps_and_the_edge_of_a_domain_are_not_blamed():

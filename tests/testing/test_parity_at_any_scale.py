@@ -48,7 +48,8 @@ class OtherRounding(sk.Function):
     """
 
     def moved(self, ctx, array):
-        units = np.random.default_rng(array.size).integers(-4, 5, array.shape) * ctx.saved[0] * (abs(array) != 1)
+        scrambled = array.view(f"u{array.itemsize}").astype(np.uint64) * 0x9E3779B97F4A7C15 >> 40
+        units = (scrambled.astype(int) % 9 - 4) * ctx.saved[0] * (abs(array) != 1)
         return (array + units * np.spacing(array) * (array != 0)).astype(array.dtype)
 
     def forward(self, ctx, x):
