@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
     kink: bool = False
 
 
-_JUMP, _KINK = Estimate(math.nan, math.inf), Estimate(math.nan, math.inf, kink=True)
+JUMP, KINK = Estimate(math.nan, math.inf), Estimate(math.nan, math.inf, kink=True)
 
 
 def steps_between(first: float, last: float, factor: float) -> Iterator[float]:
@@ -169,9 +169,9 @@ class Differences:
             slope = line.central(step)
             if self._confirms(line, step, slope, claimed):
                 self._good_step = step / line.size if step != line.longest else self._good_step
-                return _KINK if abs(line.bend(step)) > abs(slope) / 100 and line.has_kink(step) else Estimate(slope)
+                return KINK if abs(line.bend(step)) > abs(slope) / 100 and line.has_kink(step) else Estimate(slope)
             if self._kink_step and line.has_kink(line.step_of(self._kink_step)):
-                return _KINK
+                return KINK
             doubt = 4 * line.rounding / step
             negligible = doubt <= min(self._tolerance(self._largest), abs(claimed) / 100)
             if abs(slope - claimed) <= doubt and (negligible or step == line.longest):
@@ -181,7 +181,7 @@ class Differences:
     def _measured_slope(self, line: Line, claimed: float) -> Estimate:
         """Fits a cubic at each tenfold step. What does not fit is rounding error, or curvature that the step spans."""
         if line.jump() > _NOT_ROUNDING * self._unseen:
-            return _JUMP
+            return JUMP
         floor = self._unseen / line.longest + self._backward_error()
         fits: list[Estimate] = []
         scatter, noise = {}, 0.0
@@ -198,11 +198,11 @@ class Differences:
                 return Estimate(slope)
             if fits and line.has_kink(step) and min(each.doubt for each in fits) > abs(line.bend(step)) / 10:
                 self._kink_step = step / line.size
-                return _KINK
+                return KINK
             fits.append(fit)
             scatter[fit] = noise
         if not fits:
-            return _JUMP
+            return JUMP
         sharp = [fit for fit in fits if fit.doubt < abs(fit.slope) / 10]
         best = min(sharp or fits, key=lambda fit: fit.doubt)
         error = abs(best.slope - claimed)
@@ -214,8 +214,8 @@ class Differences:
                 return fit
         if best.slope == 0 and any(abs(fit.slope - claimed) < error / 4 for fit in fits):
             return Estimate(claimed, error)
-        if claimed == 0 and line.reach(line.usual) == 0 and scatter[best] > _WIDE * line.size * error / MARGIN:
+        if claimed == 0 and line.reach(line.usual) == 0 and scatter[best] > 10 * _WIDE * line.size * error:
             return Estimate(0.0)  # a tread so wide is the function's own
         if not sharp and scatter[best] > _NOT_ROUNDING * self._unseen:  # many jumps, or chaos
-            return _JUMP
+            return JUMP
         return best

@@ -11,7 +11,7 @@ from seqkit_kernels.formula import FLOAT64
 
 from .._core.arguments import number
 from .._core.mode import using
-from ._differences import USUAL_STEP, Differences, Estimate, Line, steps_between
+from ._differences import JUMP, USUAL_STEP, Differences, Estimate, Line, steps_between
 from ._objective import Objective
 from ._report import Comparison, NothingToCheck, Report, size_of
 from ._trial import Trial, View, views_of
@@ -145,7 +145,8 @@ class _Check:
         first_errors = [differences.first_error(line, float(gradient[i])) for i, line in lines.items()]
         estimates: dict[int, Estimate] = {}
         for i in indices[np.argsort(first_errors)[::-1]].tolist():
-            slope, doubt, _ = estimates[i] = differences.estimate(lines[i], float(gradient[i]))
+            overflows = np.isinf(gradient[i]) and not objective.finite
+            slope, doubt, _ = estimates[i] = JUMP if overflows else differences.estimate(lines[i], float(gradient[i]))
             if math.isfinite(doubt) and not abs(gradient[i] - slope) <= doubt + self._tolerance(slope):
                 break
         indices = np.array(sorted(estimates))
@@ -173,7 +174,7 @@ class _Check:
         rounding = f"they are zero to within {bound}" if zero else f"rounding error hides a fault below {bound}"
         for chosen, reason in [
             (kinks, "the function has a kink there"),
-            (~smooth & ~kinks, "the function jumps there, or is not defined on both sides"),
+            (~smooth & ~kinks, "the function jumps there, or is not finite on both sides"),
             (vague, rounding),
         ]:
             self._report._leave_open(title, like, indices[chosen], reason)

@@ -23,6 +23,7 @@ class Objective:
         self.gradients = trial.gradients(outputs, self._cotangents)
         self._weights = np.concatenate([dy.ravel() for dy in self._cotangents.values()])
         self._base = self._joined(outputs)
+        self.finite = bool(np.isfinite(self._base).all())
         units = np.concatenate([np.spacing(abs(outputs[i].numpy())).ravel() for i in self._cotangents])
         self._units = np.where(np.isfinite(units), units, 0) * self._weights
         self.unseen = MARGIN * _norm(self._units)

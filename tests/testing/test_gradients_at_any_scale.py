@@ -207,8 +207,8 @@ def test_jumps_and_the_edge_of_a_domain_are_not_blamed():
         return x * x
 
     x = sk.LoDTensor(np.array([[0.0], [1e-9], [2.0]]), [3])
-    for fn in (ops.sqrt, refuses_negatives, lambda x: ops.where(x > 0, x + 1, x)):
-        assert "jumps there, or is not defined on both sides" in str(testing.check_gradients(fn, x))
+    for fn in (ops.sqrt, lambda x: ops.exp(x * 400), refuses_negatives, lambda x: ops.where(x > 0, x + 1, x)):
+        assert "jumps there, or is not finite on both sides" in str(testing.check_gradients(fn, x))
 
 
 @pytest.mark.parametrize("factor", [1, -1])

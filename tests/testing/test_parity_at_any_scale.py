@@ -70,7 +70,7 @@ def passes(fn, *inputs, **options):
 
 
 @every_scale
-@pytest.mark.parametrize(("factor", "where"), [(-1, ...), (2, ...), (0, ...), (1.001, ...), (1.001, (3, 1))], ids=str)
+@pytest.mark.parametrize(("factor", "where"), [(-1, ...), (2, ...), (0, ...), (1.001, ...), (1.001, (3, 0))], ids=str)
 @pytest.mark.parametrize("path", PATHS)
 def test_each_fault_fails_on_either_side(path, factor, where, scale, x):
     fails(lambda x: OnOnePath(factor, 1, where, path)(ops.tanh(x) * scale), x, words="output 0")
