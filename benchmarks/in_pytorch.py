@@ -54,7 +54,8 @@ def layer():
         for name in WORKLOADS:
             work = workload(name)
             batches = packed_batches(work, lambda rows, width=work["input"]: torch.randn(rows, width))
-            replacement = sk.interop.accelerate(original := torch.nn.LSTM(work["input"], work["hidden"]))
+            original = torch.nn.LSTM(work["input"], work["hidden"])
+            replacement = sk.interop.accelerate(copy.deepcopy(original))
             torch.testing.assert_close(replacement(batches[0]), original(batches[0]), rtol=1e-4, atol=1e-4)
             results[name] = speed_up(original, replacement, batches, step, training)
         results["geometric mean"] = np.exp(np.log(list(results.values())).mean())
@@ -77,8 +78,8 @@ def model():
     results = {}
     for name in WORKLOADS:
         work = workload(name)
-        changed = copy.deepcopy(original := Tagger(work["input"], work["hidden"]))
-        changed.lstm = sk.interop.accelerate(changed.lstm)
+        original = Tagger(work["input"], work["hidden"])
+        changed = sk.interop.accelerate(copy.deepcopy(original))
         optimizers = {each: torch.optim.Adam(each.parameters(), fused=True) for each in (original, changed)}
 
         def step(tagger, ids, optimizers=optimizers):

@@ -10,7 +10,7 @@ import pytest
 
 import seqkit as sk
 from seqkit import nn, ops
-from seqkit.interop import accelerate, from_packed, from_torch, to_torch
+from seqkit.interop import from_packed, from_torch, to_torch
 from support import assert_same_bits
 
 torch = pytest.importorskip("torch")
@@ -31,75 +31,6 @@ def packed(rows):
 
 def jagged(rows, lengths=LENGTHS):
     return torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, *np.cumsum(lengths)], device=rows.device))
-
-
-FORMS = {
-    "packed": (packed, False),
-    "sorted": (lambda rows: rnn.pack_sequence(rows.split([5, 3, 3, 1])), False),
-    "padded": (lambda rows: rows.view(3, 4, -1), False),
-    "batch first": (lambda rows: rows.view(4, 3, -1), True),
-    "unbatched": (lambda rows: rows, False),
-}
-
-
-def compare_replacement(kind, form, with_state, device="cpu"):
-    dress, batch_first = FORMS[form]
-    original = getattr(torch.nn, kind)(3, 4, num_layers=2, bidirectional=True, batch_first=batch_first)
-    original, results = original.double().to(device), []
-    rows, states = torch.randn(12, 3), torch.randn(2, 4, *(() if form == "unbatched" else (4,)), 4)
-    rows, states = (each.double().to(device).requires_grad_() for each in (rows, states))
-    for module in (original, accelerate(original)):
-        module.flatten_parameters()
-        y, last = module(dress(rows), (tuple(states) if kind == "LSTM" else states[0]) if with_state else None)
-        outputs = [y.data if isinstance(y, rnn.PackedSequence) else y, *(last if kind == "LSTM" else [last])]
-        loss = sum((each * torch.arange(each.numel(), device=device).view(each.shape).sin()).sum() for each in outputs)
-        *gradients, weight = torch.autograd.grad(loss, [rows, states, next(module.parameters())], allow_unused=True)
-        results.append([y, last, *gradients, weight if module is original else weight.T])
-    close(*results, rtol=1e-9, atol=1e-10)
-
-
-@pytest.mark.parametrize("with_state", [False, True])
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
-def test_a_replacement_gives_pytorchs_results_and_gradients(kind, form, with_state):
-    compare_replacement(kind, form, with_state)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_a_replacement_on_a_gpu(form, gpu):
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch was built without CUDA")
-    compare_replacement("LSTM", form, True, gpu)
-
-
-def test_a_model_trains_as_it_did_with_pytorchs_own_layer():
-    """Without biases: PyTorch has two where we have one, so its optimiser moves their sum twice as far."""
-    original = torch.nn.ModuleList([torch.nn.Embedding(7, 3), torch.nn.LSTM(3, 4, bias=False), torch.nn.Linear(4, 7)])
-    changed, ids, losses = copy.deepcopy(original), packed(torch.arange(12) % 7), []
-    changed[1] = accelerate(changed[1])
-    for model in (original, changed):
-        (embed, recurrent, head), optimizer = model, torch.optim.Adam(model.parameters(), 0.05)
-        for _ in range(15):
-            optimizer.zero_grad()
-            y, _ = recurrent(ids._replace(data=embed(ids.data)))
-            (loss := torch.nn.functional.cross_entropy(head(y.data), ids.data)).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
-            losses.append(loss.item())
-    np.testing.assert_allclose(losses[15:], losses[:15], rtol=1e-5)
-    assert losses[-1] < 0.7 * losses[0]
-
-
-def test_a_replacement_checks_its_input():
-    module = accelerate(torch.nn.GRU(3, 4))
-    with pytest.raises(ValueError, match=r"must be \(1, 2, 4\), not \(2, 1, 4\)"):
-        module(torch.ones(5, 2, 3), torch.ones(2, 1, 4))
-    with pytest.raises(ValueError, match="set up for rows of shape"):
-        module(torch.ones(5, 2, 7))
-    with pytest.raises(TypeError, match="bfloat16"):
-        module(torch.ones(5, 2, 3).bfloat16())
-    with pytest.raises(TypeError, match="not a Linear"):
-        accelerate(torch.nn.Linear(1, 1))
 
 
 def attending():
@@ -225,8 +156,8 @@ def test_two_calls_a_retained_graph_frozen_weights_and_ties():
 
 @pytest.mark.parametrize("called", [False, True])
 def test_dtype_follows_the_module(called):
-    original, x = torch.nn.LSTM(3, 4), torch.randn(5, 3)
-    module = accelerate(original)
+    original, x = torch.nn.LSTMCell(3, 4), torch.randn(5, 3)
+    module = to_torch(from_torch(original))
     if called:
         module(x)
     close(module.double()(x.double()), original.double()(x.double()))
@@ -268,7 +199,7 @@ def reloaded(module):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
 def test_a_copy_is_independent(duplicate):
-    module, x = accelerate(torch.nn.GRU(3, 2)), torch.randn(5, 3)
+    module, x = to_torch(nn.GRU(2), [3]), packed(torch.randn(12, 3))
     expected, other = module(x)[0].detach(), duplicate(module)
     other(x)[0].sum().backward()
     torch.optim.SGD(other.parameters(), 1.0).step()
@@ -356,12 +287,10 @@ def test_what_would_go_wrong_in_silence_is_refused():
         torch.autograd.grad(module(x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="as a constant"), torch.no_grad():
         torch.jit.trace(module, x)
-    (hooked := torch.nn.GRU(3, 2)).register_forward_hook(lambda *_: None)
-    with pytest.raises(ValueError, match="hooks"):
-        sk.interop.accelerate(hooked)
 
 
-def test_dropout_can_be_turned_off_afterwards():
-    module, x = sk.interop.accelerate(torch.nn.GRU(3, 8, 2, dropout=0.5)), torch.ones(4, 3)
-    module.dropout = 0
-    assert torch.equal(module(x)[0], module.eval()(x)[0])
+def test_setting_training_directly_sets_the_layers_mode():
+    module, x = to_torch(nn.Sequential(nn.Dropout(0.5))), torch.ones(9, 9)
+    assert not torch.equal(module(x), x)
+    module.training = False
+    assert torch.equal(module(x), x)

@@ -1,9 +1,11 @@
 """PyTorch. This file has the public functions; each module beside it imports torch."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from ..._core.extras import require
 from ..._core.tensor import LoDTensor
+
+_Module = TypeVar("_Module")
 
 
 def from_torch(module: Any) -> Any:
@@ -32,16 +34,17 @@ def to_torch(layer: Any, *samples: Any, parameters: Any = None) -> Any:
     return wrap(layer, samples, parameters)
 
 
-def accelerate(module: Any) -> Any:
-    """A replacement for a `torch.nn.LSTM`, `GRU` or `RNN`, with its weights, that is called in the same way.
+def accelerate(module: _Module) -> _Module:
+    """Make a `torch.nn.LSTM`, `GRU` or `RNN`, or each one within a model, run on seqkit's kernels. Returns `module`.
 
-    It takes a PackedSequence, a padded or unbatched tensor, or a jagged one, and states
-    `[layers * directions, N, H]`. Its parameters are new, with seqkit's names, so make the optimiser afterwards.
+    It changes in place: it stays an instance of its class, keeps its parameters and hooks, and reads its weights at
+    each call. It is called as before, and also takes jagged tensors.
     """
     require("accelerate", "torch", "torch")
-    from .recurrent import Replacement
+    from .accelerated import accelerate_within
 
-    return Replacement(module)
+    accelerate_within(module)
+    return module
 
 
 def from_packed(packed: Any) -> LoDTensor:

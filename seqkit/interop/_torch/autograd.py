@@ -33,6 +33,7 @@ class Call:
         pairs = zip((loan.parameter for loan in loans), tensors, strict=True)
         self._inputs = [(Rows(tensor, Form()), p._leaf()) for p, tensor in pairs if type(p) is not Statistic]
         self._outputs: list[tuple[LoDTensor, Form]] = []
+        self._borrowed: list[tuple[torch.UntypedStorage, int]] = []  # with the address at which the tape reads each
 
     def run(self, function: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         inputs, options = replaced((inputs, options), THEIRS, self._enter)
@@ -48,6 +49,8 @@ class Call:
         x = rows.form.enter(rows.tensor)
         x.requires_grad = self._recording and rows.tensor.requires_grad
         self._inputs.append((rows, x._leaf()))
+        if self._recording and rows.form.places is None:
+            self._borrowed.append((storage := rows.tensor.untyped_storage(), storage.data_ptr()))
         return x
 
     def _form_for(self, y: LoDTensor) -> Form:
@@ -64,6 +67,11 @@ class Call:
         return [form.leave(y) for y, form in self._outputs]
 
     def _gradients(self, cotangents: Sequence[Any]) -> list[Any]:
+        if any(storage.data_ptr() != address for storage, address in self._borrowed):
+            raise RuntimeError(
+                "the memory of an input or weight has moved since the forward pass, as in share_memory_(). "
+                "Move it before the forward pass, or after backward()."
+            )
         pairs = zip(self._outputs, cotangents, strict=True)
         seeds = [(y._edge, form.enter(dy)) for (y, form), dy in pairs if y._edge and dy is not None]
         found = tape.gradients(seeds)

@@ -10,6 +10,7 @@ import torch
 from ... import nn
 from ..._core.errors import bad_type, bad_value
 from .._weights import cell_values, filled
+from .accelerated import Accelerated
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SOURCES = {"weight_x": ["weight_ih"], "weight_h": ["weight_hh"], "bias": ["bias_ih", "bias_hh"], "bias_n": ["bias_hh"]}
@@ -22,7 +23,7 @@ def convert(module: Any) -> nn.Layer:
             f"from_torch takes one of torch.nn's {', '.join(kind.__name__ for kind in _CONVERTERS)}, "
             f"not a {type(module).__name__}. Convert a model's layers one by one."
         )
-    if type(module).forward is not kind.forward:
+    if type(module).forward not in (kind.forward, Accelerated.forward):
         raise bad_value(f"from_torch: {type(module).__name__} has a forward() of its own, which cannot be converted.")
     if any(getattr(module, hooks) for hooks in _HOOKS):
         raise bad_value(

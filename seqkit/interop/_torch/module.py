@@ -55,7 +55,7 @@ class Wrapper(torch.nn.Module):
 
     def __init__(self, layer: nn.Layer) -> None:
         super().__init__()
-        self.seqkit_layer, self.training, self._loans = layer, layer.training, []
+        vars(self).update(seqkit_layer=layer, training=layer.training, _loans=[])  # sublayers keep their own modes
         for name, parameter in layer._named_parameters().items():
             *path, last = name.split(".")
             owner = self
@@ -93,9 +93,10 @@ class Wrapper(torch.nn.Module):
             raise bad_type(f"run() is for recurrent layers; call this {type(self.seqkit_layer).__name__} directly.")
         return self._call(self.seqkit_layer.run, (x, state), {})
 
-    def train(self, mode: bool = True) -> Any:
-        self.seqkit_layer.train(mode)
-        return super().train(mode)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "training":  # which `train` and `eval` set too
+            self.seqkit_layer.train(value)
+        super().__setattr__(name, value)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         super()._apply(*arguments, **options)

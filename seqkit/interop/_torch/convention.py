@@ -1,0 +1,135 @@
+"""The calling convention of `torch.nn.LSTM`, `GRU` and `RNN`, around our loops.
+
+What is not a recurrence is left to PyTorch: casts, dropout masks, the sum of the biases and the order of the states.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import RNNBase
+from torch.nn.utils.rnn import PackedSequence
+
+from ..._core import lod
+from ..._core.errors import bad_type, bad_value
+from .autograd import Call
+from .ragged import Form, Rows, undress
+from .steps import Cell, run_stack
+from .threads import their_threads
+
+State = Tensor | Sequence[Tensor]
+
+
+class _Batch(NamedTuple):
+    rows: Rows
+    count: int
+    batched: bool = True  # whether states have an axis for the sequences
+    by_sequence: bool = False  # whether it is a padded tensor with that axis first
+    sorted_indices: Tensor | None = None
+    unsorted_indices: Tensor | None = None
+
+
+def _batch_of(x: Tensor | PackedSequence, batch_first: bool) -> _Batch:
+    if isinstance(x, PackedSequence):
+        # We take its sequences in their sorted order, since reading the indices would wait for a GPU.
+        data, form = undress(PackedSequence(x.data, x.batch_sizes))
+        form = form._replace(dress=lambda y: PackedSequence(y, *x[1:]))
+        return _Batch(Rows(data, form), form.lod.levels[0].count, True, False, x.sorted_indices, x.unsorted_indices)
+    if x.is_nested:
+        return _Batch(undress(x), x.shape[0])
+    if x.ndim not in (2, 3):
+        raise bad_value(f"a recurrent layer takes a tensor of two or three axes, not {tuple(x.shape)}.")
+    outer, by_time = x.shape[:-1], x.ndim == 3 and not batch_first
+    count, steps = (1, *outer) if x.ndim == 2 else outer[::-1] if by_time else outer
+    places = np.arange(steps * count).reshape(steps, count).T.ravel() if by_time and count > 1 else None
+    structure = lod.from_lengths([steps] if count == 1 else [np.full(count, steps)], (count * steps,))
+    form = Form(lod=structure, dress=lambda y: y.unflatten(0, outer), places=places)
+    return _Batch(Rows(x.flatten(0, -2), form), count, x.ndim == 3, not by_time)
+
+
+def _initial_states(hx: State | None, batch: _Batch, cells: int, widths: tuple[int, ...]) -> list[Tensor]:
+    """Each as `[cells, sequences, width]`, in the order in which we take the sequences."""
+    if hx is None:
+        return []
+    states = [hx] if len(widths) == 1 else list(hx)
+    if len(states) != len(widths) or not all(isinstance(state, Tensor) for state in states):
+        raise bad_type("an LSTM's initial state is a pair of tensors (h, c), and a GRU's or RNN's is one tensor.")
+    for state, width in zip(states, widths, strict=True):
+        shape = (cells, batch.count, width) if batch.batched else (cells, width)
+        if state.shape != shape:
+            raise bad_value(f"for this input an initial state must be {shape}, not {tuple(state.shape)}.")
+    return [_reordered(state if batch.batched else state[:, None], batch.sorted_indices) for state in states]
+
+
+def _reordered(state: Tensor, indices: Tensor | None) -> Tensor:
+    return state if indices is None else state.index_select(1, indices)
+
+
+def _result_dtype(mode: str, weight: Tensor, inputs: Sequence[Tensor]) -> torch.dtype:
+    """Under autocast, as on PyTorch's CPU: a plain RNN's state is a product's, and a gated one's is promoted."""
+    others = {each.dtype for each in inputs} - {weight.dtype}
+    if torch.is_autocast_enabled(device := weight.device.type) and weight.dtype != torch.float64:
+        if mode.startswith("RNN"):
+            return torch.get_autocast_dtype(device)
+        return inputs[0].dtype if all(each.dtype == inputs[0].dtype for each in inputs) else torch.float32
+    if others:
+        raise bad_value(
+            f"the weights are {weight.dtype}, but the input or its state is {others.pop()}; convert one with .to()."
+        )
+    return weight.dtype
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # which takes long to find nothing to do
+
+
+def _named(module: RNNBase, tensors: Sequence[Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    names = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * module.bias, *["weight_hr"] * (module.proj_size > 0)]
+    weights = {name: _cast(tensor, dtype) for name, tensor in zip(names, tensors, strict=True)}
+    if module.bias and module.mode != "GRU":
+        weights["bias_ih"] = weights["bias_ih"] + weights.pop("bias_hh")
+    return weights
+
+
+def _mask(batch: _Batch, x: Rows, width: int, p: float) -> Rows:
+    """Drawn step by step, as PyTorch does on the CPU, so that one seed gives the same masks."""
+    mask = torch.nn.functional.dropout(x.tensor.new_ones(len(x.tensor), width), p)
+    if batch.by_sequence and batch.count > 1:
+        mask = mask.unflatten(0, (-1, batch.count)).transpose(0, 1).flatten(0, 1)
+    return Rows(mask, x.form)
+
+
+def run(
+    module: RNNBase, all_weights: Sequence[Sequence[Tensor]], input: Tensor | PackedSequence, hx: State | None
+) -> tuple[Any, State]:
+    """What PyTorch's `forward` gives for a module with these settings and weights."""
+    batch, directions = _batch_of(input, module.batch_first), 1 + module.bidirectional
+    data, form = batch.rows
+    if data.shape[1:] != (module.input_size,):
+        raise bad_value(f"the layer's input_size is {module.input_size}, but its rows are {tuple(data.shape[1:])}.")
+    widths = (module.proj_size or module.hidden_size, *[module.hidden_size] * (module.mode == "LSTM"))
+    states = _initial_states(hx, batch, len(all_weights), widths)
+    result_dtype = _result_dtype(module.mode, all_weights[0][0], [data, *states])
+    dtype = torch.promote_types(all_weights[0][0].dtype, torch.float32)
+
+    def dress(y: Tensor) -> Any:
+        """The caller may change the output in place, so it must not be what our backward pass reads."""
+        return form.dress(_cast(y.clone() if y.requires_grad and form.places is None else y, result_dtype))
+
+    x = Rows(_cast(data, dtype), form._replace(dress=dress))
+    initial = list(zip(*(_cast(state, dtype).unbind() for state in states), strict=True))
+    cells = [Cell(_named(module, each, dtype), initial[i] if initial else ()) for i, each in enumerate(all_weights)]
+    layers = [cells[first : first + directions] for first in range(0, len(cells), directions)]
+    dropping = module.training and module.dropout
+    masks = [_mask(batch, x, directions * widths[0], module.dropout) for _ in layers[1:]] if dropping else []
+    with their_threads():
+        y, by_cell = Call([], []).run(partial(run_stack, module.mode, widths), (x, layers, masks), {})
+
+    join = torch.stack if batch.batched else torch.cat
+    finals = [
+        _cast(_reordered(join(each), batch.unsorted_indices), result_dtype) for each in zip(*by_cell, strict=True)
+    ]
+    return y, finals[0] if len(finals) == 1 else tuple(finals)
