@@ -101,6 +101,19 @@ def test_a_whole_model(file):
     close(from_onnx(file)(ids), rows)
 
 
+def test_a_chain_takes_and_gives_the_states_of_its_recurrent_layers(file, rng):
+    to_onnx(nn.Sequential(nn.LSTM(4), nn.Dense(2), nn.GRU(3, num_layers=2)).setup([3]), file, initial_states=True)
+    shapes = {"layers.0.initial_h": (1, 4, 4), "layers.0.initial_c": (1, 4, 4), "layers.2.initial_h": (2, 4, 3)}
+    initial = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    (h, c, other), x = map(side_by_side, initial.values()), random_tensor(rng, LENGTHS, 3)
+    y, (first, second) = from_onnx(file).run(x, [(h, c), other])
+    rows, finals = run_in_onnx_runtime(file, x, **initial)
+    for ours, theirs in zip([y, *first, second], [rows, *map(side_by_side, finals)], strict=True):
+        close(ours, theirs)
+    with pytest.raises(ValueError, match="a state for each recurrent layer, of which this has 2"):
+        from_onnx(file).run(x, (h, c))
+
+
 def test_float64_and_other_devices_are_written_as_they_are(device, file, rng):
     layer, x = nn.GRU(2).to(device, "float64").setup([3]), random_tensor(rng, [2], 3, dtype=np.float64).to(device)
     to_onnx(layer, file)
@@ -130,10 +143,12 @@ def test_what_cannot_be_exported_is_named_and_no_file_is_written(make, words, fi
     assert not file.exists()
 
 
-def write(file, nodes, inputs, outputs, constants, opset=17):
-    """`inputs` maps each name to an example."""
+def write(file, nodes, inputs, outputs, constants, opset=17, fixed=False):
+    """`inputs` maps each name to an example, whose sizes are left open unless they are `fixed`."""
     described = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), [None] * a.ndim)
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape if fixed else [None] * a.ndim
+        )
         for name, a in inputs.items()
     ]
     stored = [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()]
@@ -203,6 +218,8 @@ def test_the_node_cases_that_onnx_ships(case, file):
     y, last = from_onnx(file).run(
         x, [ours(given[name]) for name in ("initial_h", "initial_c") if name in given] or None
     )
+    if not node.output[0]:
+        close(states_of(y)[0], ours(outputs[0]))
     for name, expected in zip(filter(None, node.output), outputs, strict=True):
         if name == "Y":
             close(y, (expected if by_batch else expected.transpose(2, 0, 1, 3)).reshape(y.shape))
@@ -228,6 +245,65 @@ def test_files_that_pytorch_exports(kind, stack, with_state, file):
 
 node = helper.make_node
 SQUEEZE = node("Squeeze", ["Y", "one"], ["rows out"])
+
+
+@pytest.mark.parametrize("length", [2, 4])
+def test_stored_lengths_must_be_all_the_steps(length, file, rng):
+    stored = {"W": rng.standard_normal((1, 8, 3), np.float32), "R": rng.standard_normal((1, 8, 2), np.float32)}
+    lstm = node("LSTM", ["x", "W", "R", "", "L"], ["Y"], hidden_size=2, direction="reverse")
+    write(
+        file,
+        [lstm],
+        {"x": (x := rng.standard_normal((4, 1, 3), np.float32))},
+        ["Y"],
+        stored | {"L": np.int32([length])},
+        fixed=True,
+    )
+    if length == 4:
+        (expected,) = onnxruntime.InferenceSession(file).run(None, {"x": x})
+        close(from_onnx(file)(sk.LoDTensor(x[:, 0], [4])), expected[:, 0, 0])
+    else:
+        with pytest.raises(ValueError, match="stored sequence_lens"):
+            from_onnx(file)
+
+
+@pytest.mark.parametrize("bias_shape", [(), (5,), (1, 5)], ids=str)
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_gemm_on_the_final_state(transposed, bias_shape, file, rng):
+    shapes = {"head": (5, 4) if transposed else (4, 5), "C": bias_shape}
+    constants = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()} | {"zero": [0]}
+    gemm = node("Gemm", ["last", "head", "C"], ["z"], alpha=0.5, beta=-2.0, transB=transposed)
+    initial = write_node(
+        file, rng, after=[node("Squeeze", ["h", "zero"], ["last"]), gemm], output="z", constants=constants
+    )
+    padded, lengths = rng.standard_normal((5, 3, 3), np.float32), np.int32([2, 5, 1])
+    expected, _ = onnxruntime.InferenceSession(file).run(None, {"x": padded, "sequence_lens": lengths, **initial})
+    x = sk.LoDTensor.from_padded(padded.swapaxes(0, 1), lengths)
+    close(from_onnx(file).run(x, [side_by_side(initial["initial_h"])])[0], expected)
+
+
+@pytest.mark.parametrize(("opset", "axis"), [(11, 2), (11, 1), (13, 1), (13, 0)])
+def test_softmax_is_taken_only_over_a_row(opset, axis, file, rng):
+    """Before opset 13 it covers all the axes from `axis` on, which here lie in the order steps, features, batch."""
+    stored = {"W": rng.standard_normal((1, 4, 3), np.float32), "R": rng.standard_normal((1, 4, 4), np.float32)}
+    nodes = [
+        node("RNN", ["x", "W", "R"], ["Y"], hidden_size=4),
+        node("Reshape", ["Y", "shape"], ["flat"]),
+        node("Transpose", ["flat"], ["moved"], perm=[0, 2, 1]),
+        node("Softmax", ["moved"], ["p"], axis=axis),
+        node("Transpose", ["p"], ["z"], perm=[0, 2, 1]),
+    ]
+    x = rng.standard_normal((6, 2, 3), np.float32)
+    write(file, nodes, {"x": x}, ["z"], stored | {"shape": [0, -1, 4]}, opset)
+    if (opset, axis) == (13, 1):
+        (expected,) = onnxruntime.InferenceSession(file).run(None, {"x": x})
+        y = from_onnx(file)(sk.LoDTensor.from_padded(x.swapaxes(0, 1), [6, 6]))
+        close(y, expected.swapaxes(0, 1).reshape(12, 4))
+    else:
+        with pytest.raises(ValueError, match="Softmax node 'p' gets its rows in an arrangement"):
+            from_onnx(file)
+
+
 REFUSED = {
     "clip": ({"clip": 3.0}, "clip=3.0"),
     "coupled gates": ({"kind": "LSTM", "input_forget": 1}, "input_forget=1"),
@@ -240,7 +316,17 @@ REFUSED = {
     "half precision": ({"constants": {"W": np.ones((1, 12, 3), "float16")}}, "W of float16"),
     "wrong shape": ({"constants": {"B": np.ones((1, 12), "float32")}}, r"B of shape \(1, 12\), not \(1, 24\)"),
     "weights as inputs": ({"inputs": {"R": np.float32([[[0]]])}}, "takes R from an input"),
-    "stored state": ({"constants": {"initial_h": np.ones((1, 3, 4), "float32")}}, "stored initial_h"),
+    "a stored state for each sequence": (
+        {"constants": {"initial_h": np.arange(12, dtype="float32").reshape(1, 3, 4)}},
+        "stored initial_h that differs",
+    ),
+    "stored lengths": ({"constants": {"sequence_lens": np.int32([3, 3])}}, "stored sequence_lens"),
+    "unknown attribute": ({"peepholes": 1}, "attribute peepholes"),
+    "a third activation": ({"activations": ["Sigmoid", "Tanh", "Relu"]}, "same 2 activations"),
+    "an alpha for each activation": (
+        {"activations": ["Sigmoid", "LeakyRelu"], "activation_alpha": [0.01, 0.5]},
+        "more of activation_alpha",
+    ),
     "another operator": ({"before": [node("Exp", ["x"], ["rows"])]}, "Exp node 'rows' is not supported"),
     "features for steps": ({"before": [node("Transpose", ["x"], ["rows"], perm=[2, 1, 0])]}, "arrangement"),
     "reshaped, not transposed": (
@@ -251,11 +337,12 @@ REFUSED = {
         {"after": [SQUEEZE, node("Add", ["rows out", "x"], ["z"])], "output": "z", "constants": {"one": [1]}},
         "two branches",
     ),
-    "last step": (
+    "second step": (
         {"after": [SQUEEZE, node("Gather", ["rows out", "one"], ["z"])], "output": "z", "constants": {"one": [1]}},
-        "Gather node 'z'",
+        "output 'z' takes neither",
     ),
-    "head on the state": ({"after": [node("Tanh", ["h"], ["z"])], "output": "z"}, "Tanh node 'z' computes with states"),
+    "the input as the output": ({"after": [node("Identity", ["x"], ["z"])], "output": "z"}, "output 'z'"),
+    "a shape as the output": ({"after": [node("Shape", ["Y"], ["z"])], "output": "z"}, "'z' is neither rows"),
     "directions interleaved": (
         {"direction": "bidirectional", "after": [node("Transpose", ["Y"], ["z"], perm=[0, 2, 3, 1])], "output": "z"},
         "output 'z'",

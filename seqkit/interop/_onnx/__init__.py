@@ -1,4 +1,4 @@
-"""ONNX. This file has the public functions; `writer` and `reader` import onnx."""
+"""ONNX. This file has the public functions; the modules beside it import onnx."""
 
 from typing import Any
 
@@ -21,10 +21,11 @@ def to_onnx(layer: Any, path: PathLike, *, initial_states: bool = False) -> None
 
 
 def from_onnx(path: PathLike) -> Any:
-    """An ordinary LSTM, GRU or RNN from an ONNX file; or a Sequential, if the graph chains more kinds of layer.
+    """A layer that gives an ONNX graph's output: an ordinary LSTM, GRU or RNN, if that is all the graph does.
 
-    The layer takes `[rows, D]`, or ids `[rows]`, whose LoD stands for `sequence_lens`. Initial states go to
-    `layer.run`. An operator or attribute that seqkit lacks raises a ValueError that names it.
+    The layer takes `[rows, D]`, or ids `[rows]`, whose LoD stands for `sequence_lens`. It gives a row for each step,
+    or for each sequence if the graph keeps only final states or pools the steps. `layer.run` also takes initial
+    states and gives final ones. Whatever the layer would not compute raises a ValueError that names it.
     """
     require("from_onnx", "onnx", "onnx")
     from .reader import layer_in

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from seqkit_kernels.backend import Array
 from seqkit_kernels.segments import Segments
 
 from ..._core import lod
@@ -27,15 +28,18 @@ def shared(tensor: Any) -> LoDTensor:
 
 def exported(x: LoDTensor) -> Any:
     """The same memory, unless that is read-only, which PyTorch would ignore."""
-    if x.device != "cpu":
-        return torch.from_dlpack(x)
-    array = x.numpy()
-    return torch.from_numpy(array if array.flags.writeable else array.copy())
+    return _as_torch(x.numpy() if x.device == "cpu" else x)
 
 
-def _permuted(x: LoDTensor, order: np.ndarray) -> LoDTensor:
+def _as_torch(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(array if array.flags.writeable else array.copy())
+    return torch.from_dlpack(array)
+
+
+def _permuted(x: LoDTensor, order: np.ndarray) -> Array:
     kernels = x._backend
-    return x._wrap(kernels, kernels.gather(as_rows(x), kernels.from_host(order)).reshape(x._shape))
+    return kernels.gather(as_rows(x), kernels.from_host(order)).reshape(x._shape)
 
 
 def _inverse(permutation: np.ndarray) -> np.ndarray:
@@ -45,6 +49,8 @@ def _inverse(permutation: np.ndarray) -> np.ndarray:
 
 
 class Form(NamedTuple):
+    """Memory passes through `enter` and `leave` as it is. Within a call, PyTorch guards it for the backward pass."""
+
     kind: str = PLAIN
     lod: Any = None
     dress: Callable[[Any], Any] = lambda tensor: tensor  # from the dense tensor to what the user sees
@@ -52,10 +58,10 @@ class Form(NamedTuple):
 
     def enter(self, tensor: Any) -> LoDTensor:
         x = shared(tensor)
-        return (x if self.places is None else _permuted(x, self.places))._alias(self.lod, None)
+        return x._wrap(x._backend, x._data if self.places is None else _permuted(x, self.places), self.lod)
 
     def leave(self, x: LoDTensor) -> Any:
-        return exported(x if self.places is None else _permuted(x, _inverse(self.places)))
+        return _as_torch(x._backend.to_dlpack(x._data if self.places is None else _permuted(x, _inverse(self.places))))
 
 
 class Rows(NamedTuple):
@@ -132,9 +138,13 @@ def entered(who: str, value: Any, kind: str) -> LoDTensor:
     rows = undress(value) if isinstance(value, PackedSequence | torch.Tensor) else None
     if rows is None or rows.form.kind != kind:
         raise bad_type(f"{who} takes a {kind}, not a {rows.form.kind if rows else type(value).__name__}.")
-    return rows.form.enter(rows.tensor)
+    if kind == JAGGED:
+        return shared(rows.tensor)._alias(rows.form.lod, None)
+    return rows.form.enter(rows.tensor.clone() if rows.form.places is None else rows.tensor)
 
 
 def left(who: str, x: Any, kind: str) -> Any:
     form = form_for(who, x := as_tensor(who, x), kind)
-    return form.dress(form.leave(x))
+    if kind == JAGGED:
+        return form.dress(exported(x))
+    return form.dress(form.leave(x).clone() if form.places is None else form.leave(x))

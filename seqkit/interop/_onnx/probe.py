@@ -1,0 +1,61 @@
+"""A small batch whose every element, at every layer, is a number of its own. These numbers are its marks."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Sizes(NamedTuple):
+    steps: int
+    batch: int
+    width: int
+
+    def lengths(self) -> np.ndarray:
+        """Different, as far as they can be, and in an order that sorting does not undo if it is repeated."""
+        return np.roll(self.steps - np.arange(self.batch) % self.steps, -1)
+
+
+OPEN_SIZES = Sizes(3, 2, 7), Sizes(5, 3, 8)
+"""For the sizes that a graph leaves open. With two, step 2 is not mistaken for the last one."""
+
+
+class Marks:
+    def __init__(self) -> None:
+        self._used = 0
+
+    def new(self, *shape: int) -> np.ndarray:
+        first, self._used = self._used, self._used + math.prod(shape)
+        return np.arange(first, self._used).reshape(shape)
+
+
+def places(marks: np.ndarray, among: np.ndarray) -> np.ndarray | None:
+    """Where each of `marks` lies in `among`, flattened; None if one is not there."""
+    flat = among.ravel()
+    order = np.argsort(flat, kind="stable")
+    found = order[np.searchsorted(flat, marks, sorter=order).clip(max=len(flat) - 1)]
+    return found if np.array_equal(flat[found], marks) else None
+
+
+def row_numbers(x: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+    """If the vectors along the last axis of `x` are those of `rows`, each once: which each is, counted flat."""
+    table = rows.reshape(-1, rows.shape[-1])
+    if x.shape[-1:] != table.shape[1:] or x.size != table.size or (found := places(x[..., 0], table[:, 0])) is None:
+        return None
+    return found if len(np.unique(found)) == len(table) and np.array_equal(table[found], x) else None
+
+
+def same_marks(x: np.ndarray, y: np.ndarray) -> bool:
+    return x.size == y.size and np.array_equal(np.sort(x, None), np.sort(y, None))
+
+
+def in_order(x: np.ndarray, rows: np.ndarray, blocks: int) -> bool:
+    """Whether `x` is `rows [steps, batch, width]`, by step or by sequence, or as `[steps, blocks, batch, size]`."""
+    by_block = rows.reshape(*rows.shape[:2], blocks, -1).swapaxes(1, 2)
+    return any(np.array_equal(x.ravel(), each.ravel()) for each in (rows, rows.swapaxes(0, 1), by_block))
+
+
+def with_axes_last(x: np.ndarray, axes: list[int]) -> np.ndarray:
+    """These axes as one, after all the others."""
+    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    return moved.reshape(*moved.shape[: x.ndim - len(axes)], -1)
