@@ -169,3 +169,11 @@ def test_what_the_ragged_forms_cannot_hold(rng):
         interop.from_packed(rnn.PackedSequence(torch.ones(3), torch.tensor([1, 2])))
     with pytest.raises(ValueError, match="add up to 3"):
         interop.from_packed(rnn.PackedSequence(torch.ones(2), torch.tensor([2, 1])))
+
+
+def test_a_single_packed_sequence_is_copied_like_several():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3, 2)])
+    x = from_packed(packed)
+    packed.data.zero_()
+    to_packed(x).data.zero_()
+    assert (x.numpy() == 1).all()

@@ -7,7 +7,6 @@ those nodes on a probe. The marks that reach a layer, or an output, then say exa
 import numpy as np
 from onnx import NodeProto
 
-from ... import nn
 from ..._core.errors import bad_value
 from . import operators, probe
 from .cells import OPERATORS
@@ -179,10 +178,10 @@ class _Walk:
     # Layers that treat each row on its own
 
     def _keep_shape(self, link: Link, step: Step, x: np.ndarray) -> None:
-        rows = self._marks.new(*self._rows.shape)
-        self._values.put(link.node.output[0], rows.ravel()[probe.places(x, self._rows)])
+        shift = self._marks.shift_for(self._rows)
+        self._rows = self._rows + shift
+        self._values.put(link.node.output[0], x + shift)
         self._steps.append(step)
-        self._rows = rows
 
     def _product(self, link: Link, step: Step, x: np.ndarray) -> None:
         numbers, width = self._take_rows(link, x), step.values["weight"].shape[1]

@@ -35,7 +35,7 @@ class Link(NamedTuple):
 
     def bias(self, index: int, width: int) -> np.ndarray:
         """Input `index`, which must broadcast to a row."""
-        shape = np.shape(self.constants[index])
+        shape = () if (array := self.constants[index]) is None else array.shape
         one_row = tuple(width if axis == len(shape) - 1 and size != 1 else 1 for axis, size in enumerate(shape))
         return np.broadcast_to(self.weight(index, "bias", one_row).ravel(), width)
 
@@ -89,7 +89,7 @@ def _activations(link: Link, directions: int) -> dict[str, str]:
 
 
 def recurrent(link: Link) -> tuple[dict[str, Any], list[CellWeights]]:
-    """The layer's options, and each direction's weights. Its rows, lengths, states and layout are left to the caller."""
+    """The layer's options, and each direction's weights. Rows, lengths, states and layout are the caller's job."""
     link.choice("clip", None)
     link.choice("input_forget", 0, None)
     operator, direction = (

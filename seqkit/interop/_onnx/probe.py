@@ -28,6 +28,12 @@ class Marks:
         first, self._used = self._used, self._used + math.prod(shape)
         return np.arange(first, self._used).reshape(shape)
 
+    def shift_for(self, marks: np.ndarray) -> int:
+        """What to add to these marks to make new ones."""
+        shift = self._used - int(marks.min())
+        self._used = int(marks.max()) + shift + 1
+        return shift
+
 
 def places(marks: np.ndarray, among: np.ndarray) -> np.ndarray | None:
     """Where each of `marks` lies in `among`, flattened; None if one is not there."""
@@ -46,7 +52,8 @@ def row_numbers(x: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
 
 
 def same_marks(x: np.ndarray, y: np.ndarray) -> bool:
-    return x.size == y.size and np.array_equal(np.sort(x, None), np.sort(y, None))
+    """Marks lie in long rising runs, which the stable sort only has to merge."""
+    return x.size == y.size and np.array_equal(np.sort(x, None, "stable"), np.sort(y, None, "stable"))
 
 
 def in_order(x: np.ndarray, rows: np.ndarray, blocks: int) -> bool:

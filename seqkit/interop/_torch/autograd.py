@@ -47,7 +47,8 @@ class Call:
     def _enter(self, value: Any) -> LoDTensor:
         rows = ragged.undress(value)
         x = rows.form.enter(rows.tensor)
-        x.requires_grad = self._recording and rows.tensor.requires_grad
+        if self._recording and rows.tensor.requires_grad:
+            x.requires_grad = True
         self._inputs.append((rows, x._leaf()))
         if self._recording and rows.form.places is None:
             self._borrowed.append((storage := rows.tensor.untyped_storage(), storage.data_ptr()))

@@ -5,7 +5,7 @@ What is not a recurrence is left to PyTorch: casts, dropout masks, the sum of th
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -20,12 +20,12 @@ from .ragged import Form, Rows, undress
 from .steps import Cell, run_stack
 from .threads import their_threads
 
-State = Tensor | Sequence[Tensor]
+State: TypeAlias = Tensor | Sequence[Tensor]
 
 
 class _Batch(NamedTuple):
     rows: Rows
-    count: int
+    sequences: int
     batched: bool = True  # whether states have an axis for the sequences
     by_sequence: bool = False  # whether it is a padded tensor with that axis first
     sorted_indices: Tensor | None = None
@@ -54,11 +54,11 @@ def _initial_states(hx: State | None, batch: _Batch, cells: int, widths: tuple[i
     """Each as `[cells, sequences, width]`, in the order in which we take the sequences."""
     if hx is None:
         return []
-    states = [hx] if len(widths) == 1 else list(hx)
+    states: list[Tensor] = [hx] if len(widths) == 1 else list(hx)
     if len(states) != len(widths) or not all(isinstance(state, Tensor) for state in states):
         raise bad_type("an LSTM's initial state is a pair of tensors (h, c), and a GRU's or RNN's is one tensor.")
     for state, width in zip(states, widths, strict=True):
-        shape = (cells, batch.count, width) if batch.batched else (cells, width)
+        shape = (cells, batch.sequences, width) if batch.batched else (cells, width)
         if state.shape != shape:
             raise bad_value(f"for this input an initial state must be {shape}, not {tuple(state.shape)}.")
     return [_reordered(state if batch.batched else state[:, None], batch.sorted_indices) for state in states]
@@ -97,8 +97,8 @@ def _named(module: RNNBase, tensors: Sequence[Tensor], dtype: torch.dtype) -> di
 def _mask(batch: _Batch, x: Rows, width: int, p: float) -> Rows:
     """Drawn step by step, as PyTorch does on the CPU, so that one seed gives the same masks."""
     mask = torch.nn.functional.dropout(x.tensor.new_ones(len(x.tensor), width), p)
-    if batch.by_sequence and batch.count > 1:
-        mask = mask.unflatten(0, (-1, batch.count)).transpose(0, 1).flatten(0, 1)
+    if batch.by_sequence and batch.sequences > 1:
+        mask = mask.unflatten(0, (-1, batch.sequences)).transpose(0, 1).flatten(0, 1)
     return Rows(mask, x.form)
 
 

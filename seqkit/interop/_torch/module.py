@@ -55,7 +55,8 @@ class Wrapper(torch.nn.Module):
 
     def __init__(self, layer: nn.Layer) -> None:
         super().__init__()
-        vars(self).update(seqkit_layer=layer, training=layer.training, _loans=[])  # sublayers keep their own modes
+        super().__setattr__("training", layer.training)  # not by our own method, so that sublayers keep their modes
+        self.seqkit_layer, self._loans = layer, []
         for name, parameter in layer._named_parameters().items():
             *path, last = name.split(".")
             owner = self

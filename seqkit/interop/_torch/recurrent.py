@@ -16,6 +16,7 @@ class Replacement(Wrapper):
 
     @property
     def mode(self) -> str:
+        assert isinstance(self.seqkit_layer, nn.Recurrent)
         cell = self.seqkit_layer.cells[0]
         if isinstance(cell, nn.RNNCell):
             return f"RNN_{cell.activation}".upper()
