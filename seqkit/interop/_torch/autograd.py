@@ -35,8 +35,8 @@ class Call:
         self._outputs: list[tuple[LoDTensor, Form]] = []
         self._borrowed: list[tuple[torch.UntypedStorage, int]] = []  # with the address at which the tape reads each
 
-    def run(self, function: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        inputs, options = replaced((inputs, options), THEIRS, self._enter)
+    def run(self, function: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+        """The function's result in PyTorch's tensors. Its arguments have come through `enter`."""
         with using(recording=self._recording, draw_key=_draw_key):
             result = function(*inputs, **options)
         replaced(result, LoDTensor, lambda y: self._outputs.append((y, self._form_for(y))))
@@ -44,7 +44,8 @@ class Call:
         dressed = (form.dress(tensor) for (_, form), tensor in zip(self._outputs, tensors, strict=True))
         return replaced(result, LoDTensor, lambda _: next(dressed))
 
-    def _enter(self, value: Any) -> LoDTensor:
+    def enter(self, value: Any) -> LoDTensor:
+        """One of `THEIRS` as an input of the node."""
         rows = ragged.undress(value)
         x = rows.form.enter(rows.tensor)
         if self._recording and rows.tensor.requires_grad:

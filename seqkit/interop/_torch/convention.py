@@ -4,7 +4,6 @@ What is not a recurrence is left to PyTorch: casts, dropout masks, the sum of th
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -120,13 +119,18 @@ def run(
         return form.dress(_cast(y.clone() if y.requires_grad and form.places is None else y, result_dtype))
 
     x = Rows(_cast(data, dtype), form._replace(dress=dress))
-    initial = list(zip(*(_cast(state, dtype).unbind() for state in states), strict=True))
-    cells = [Cell(_named(module, each, dtype), initial[i] if initial else ()) for i, each in enumerate(all_weights)]
-    layers = [cells[first : first + directions] for first in range(0, len(cells), directions)]
-    dropping = module.training and module.dropout
-    masks = [_mask(batch, x, directions * widths[0], module.dropout) for _ in layers[1:]] if dropping else []
+    initial = [_cast(state, dtype).unbind() for state in states]
+    dropouts = module.num_layers - 1 if module.training and module.dropout else 0
     with their_threads():
-        y, by_cell = Call([], []).run(partial(run_stack, module.mode, widths), (x, layers, masks), {})
+        call = Call([], [])
+        rows = call.enter(x)
+        masks = [call.enter(_mask(batch, x, directions * widths[0], module.dropout)) for _ in range(dropouts)]
+        cells = []
+        for i, tensors in enumerate(all_weights):
+            weights = {name: call.enter(tensor) for name, tensor in _named(module, tensors, dtype).items()}
+            cells.append(Cell(weights, [call.enter(part[i]) for part in initial]))
+        layers = [cells[first : first + directions] for first in range(0, len(cells), directions)]
+        y, by_cell = call.run(run_stack, module.mode, widths, rows, layers, masks)
 
     join = torch.stack if batch.batched else torch.cat
     finals = [

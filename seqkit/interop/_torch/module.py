@@ -83,7 +83,9 @@ class Wrapper(torch.nn.Module):
             raise RuntimeError("PyTorch would trace a seqkit module as a constant. For ONNX, use sk.interop.to_onnx.")
         tensors = [loan.tensor() for loan in self._loans]
         with their_threads(), lent(self._loans, tensors):
-            return Call(self._loans, tensors).run(function, inputs, options)
+            call = Call(self._loans, tensors)
+            inputs, options = replaced((inputs, options), THEIRS, call.enter)
+            return call.run(function, *inputs, **options)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self._call(self.seqkit_layer, inputs, options)
