@@ -33,9 +33,10 @@ class Call:
         pairs = zip((loan.parameter for loan in loans), tensors, strict=True)
         self._inputs = [(Rows(tensor, Form()), p._leaf()) for p, tensor in pairs if type(p) is not Statistic]
         self._outputs: list[tuple[LoDTensor, Form]] = []
+        self._borrowed: list[tuple[torch.UntypedStorage, int]] = []  # with the address at which the tape reads each
 
-    def run(self, function: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        inputs, options = replaced((inputs, options), THEIRS, self._enter)
+    def run(self, function: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+        """The function's result in PyTorch's tensors. Its arguments have come through `enter`."""
         with using(recording=self._recording, draw_key=_draw_key):
             result = function(*inputs, **options)
         replaced(result, LoDTensor, lambda y: self._outputs.append((y, self._form_for(y))))
@@ -43,11 +44,15 @@ class Call:
         dressed = (form.dress(tensor) for (_, form), tensor in zip(self._outputs, tensors, strict=True))
         return replaced(result, LoDTensor, lambda _: next(dressed))
 
-    def _enter(self, value: Any) -> LoDTensor:
+    def enter(self, value: Any) -> LoDTensor:
+        """One of `THEIRS` as an input of the node."""
         rows = ragged.undress(value)
         x = rows.form.enter(rows.tensor)
-        x.requires_grad = self._recording and rows.tensor.requires_grad
+        if self._recording and rows.tensor.requires_grad:
+            x.requires_grad = True
         self._inputs.append((rows, x._leaf()))
+        if self._recording and rows.form.places is None:
+            self._borrowed.append((storage := rows.tensor.untyped_storage(), storage.data_ptr()))
         return x
 
     def _form_for(self, y: LoDTensor) -> Form:
@@ -64,6 +69,11 @@ class Call:
         return [form.leave(y) for y, form in self._outputs]
 
     def _gradients(self, cotangents: Sequence[Any]) -> list[Any]:
+        if any(storage.data_ptr() != address for storage, address in self._borrowed):
+            raise RuntimeError(
+                "the memory of an input or weight has moved since the forward pass, as in share_memory_(). "
+                "Move it before the forward pass, or after backward()."
+            )
         pairs = zip(self._outputs, cotangents, strict=True)
         seeds = [(y._edge, form.enter(dy)) for (y, form), dy in pairs if y._edge and dy is not None]
         found = tape.gradients(seeds)

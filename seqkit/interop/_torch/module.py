@@ -55,7 +55,8 @@ class Wrapper(torch.nn.Module):
 
     def __init__(self, layer: nn.Layer) -> None:
         super().__init__()
-        self.seqkit_layer, self.training, self._loans = layer, layer.training, []
+        super().__setattr__("training", layer.training)  # not by our own method, so that sublayers keep their modes
+        self.seqkit_layer, self._loans = layer, []
         for name, parameter in layer._named_parameters().items():
             *path, last = name.split(".")
             owner = self
@@ -82,7 +83,9 @@ class Wrapper(torch.nn.Module):
             raise RuntimeError("PyTorch would trace a seqkit module as a constant. For ONNX, use sk.interop.to_onnx.")
         tensors = [loan.tensor() for loan in self._loans]
         with their_threads(), lent(self._loans, tensors):
-            return Call(self._loans, tensors).run(function, inputs, options)
+            call = Call(self._loans, tensors)
+            inputs, options = replaced((inputs, options), THEIRS, call.enter)
+            return call.run(function, *inputs, **options)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self._call(self.seqkit_layer, inputs, options)
@@ -93,9 +96,10 @@ class Wrapper(torch.nn.Module):
             raise bad_type(f"run() is for recurrent layers; call this {type(self.seqkit_layer).__name__} directly.")
         return self._call(self.seqkit_layer.run, (x, state), {})
 
-    def train(self, mode: bool = True) -> Any:
-        self.seqkit_layer.train(mode)
-        return super().train(mode)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "training":  # which `train` and `eval` set too
+            self.seqkit_layer.train(value)
+        super().__setattr__(name, value)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         super()._apply(*arguments, **options)
