@@ -10,11 +10,12 @@ from .reduce import reduce
 from .source import Source, assemble
 
 _TILE, _DEPTH, _CHAIN = 64, 16, 256  # as in src/matmul.cu
+_DEEPEST_UNCUT = 2048  # as on the CPU
 _ENOUGH_BLOCKS = 128  # to keep a large GPU busy. A constant, so that a gradient's bits do not depend on the GPU's size.
 
 
-def source(dtype: np.dtype, scale: int, aligned: bool, outer: bool) -> Source:
-    settings = {"T": dtype, "SCALE": scale, "ALIGNED": aligned, "OUTER": outer}
+def source(dtype: np.dtype, scale: int, aligned: bool, deep: bool, outer: bool) -> Source:
+    settings = {"T": dtype, "SCALE": scale, "ALIGNED": aligned, "DEEP": deep, "OUTER": outer}
     shared_bytes = 4 * _DEPTH * (scale * _TILE + 4) * dtype.itemsize
     return assemble(["scalar.cuh", "matmul.cu"], settings, shared_bytes=shared_bytes)  # type: ignore[arg-type]
 
@@ -42,7 +43,7 @@ def matmul(
     if out.size:
         scale, tiles = _tiles(rows, width, x.dtype)
         starts = (x, 0, 0) if addend is None else (addend, 1, width if addend.size == out.size else 0)
-        kernel = device.kernel(source, x.dtype, scale, depth % 4 == width % 4 == 0, False)
+        kernel = device.kernel(source, x.dtype, scale, depth % 4 == width % 4 == 0, depth > _DEEPEST_UNCUT, False)
         kernel(tiles, x, weight, *starts, out, rows, depth, width, depth)
     return out
 
@@ -60,6 +61,6 @@ def outer(device: Device, x: DeviceArray, y: DeviceArray, fast: bool = False) ->
     piece = -(-chains // max(2 // scale * _ENOUGH_BLOCKS // tiles, 1)) * _CHAIN
     pieces = -(-depth // piece)
     out = device.empty((1, pieces, rows * width), x.dtype)
-    kernel = device.kernel(source, x.dtype, scale, rows % 4 == width % 4 == 0, True)
+    kernel = device.kernel(source, x.dtype, scale, rows % 4 == width % 4 == 0, True, True)
     kernel(tiles * pieces, x, y, x, 0, 0, out, rows, depth, width, piece)
     return (out if pieces == 1 else reduce(device, "sum", out)).reshape(rows, width)

@@ -1,10 +1,11 @@
 // out [rows, width] = addend + left [rows, depth] @ right [depth, width]
 //
-// Each result is one chain of fused multiply-adds in depth order, starting from its addend, whatever its tile: the
-// same order as on the CPU. `addend_step` is 0 for a single row; without `has_addend` the addend is not read.
+// Each result is one chain of fused multiply-adds in depth order, starting from its addend, whatever its tile. If DEEP,
+// the chain is emptied into a total after every CHAIN terms, so that its error does not grow with the depth.
+// `addend_step` is 0 for a single row; without `has_addend` the addend is not read.
 //
 // If OUTER, left is stored as [depth, rows], and the depth counts the rows of a batch, of which there may be millions.
-// It is then cut into pieces of `piece`, out is [pieces, rows, width], and no chain is longer than CHAIN.
+// It is then cut into pieces of `piece`, and out is [pieces, rows, width].
 //
 // A block of 16 x 16 threads takes a square tile, and a thread SCALE x SCALE patches of 4 x 4 results, 64 apart.
 // ALIGNED says that the rows of left, right and out all have a multiple of four elements.
@@ -42,7 +43,7 @@ KERNEL matmul(const T* __restrict__ left, const T* __restrict__ right, const T* 
   const int own_row = (warp / 2 * 4 + lane / 16 * 2 + lane % 2) * 4, own_column = (warp % 2 * 8 + lane / 2 % 8) * 4;
   const bool has_results = top + own_row < rows && first + own_column < width;
 
-  Quad<T> sums[OWN][SCALE] = {}, totals[OUTER ? OWN : 1][SCALE] = {};
+  Quad<T> sums[OWN][SCALE] = {}, totals[DEEP ? OWN : 1][SCALE] = {};
   auto for_each_quad = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < OWN; ++i)
@@ -53,7 +54,7 @@ KERNEL matmul(const T* __restrict__ left, const T* __restrict__ right, const T* 
   auto carry_all = [&] {
     for_each_quad([&](int i, int patch, i64, i64) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) carry(totals[OUTER ? i : 0][patch].at[j], sums[i][patch].at[j]);
+      for (int j = 0; j < 4; ++j) carry(totals[DEEP ? i : 0][patch].at[j], sums[i][patch].at[j]);
     });
   };
   if (!OUTER && has_addend)
@@ -103,13 +104,13 @@ KERNEL matmul(const T* __restrict__ left, const T* __restrict__ right, const T* 
         for (int j = 0; j < 4; ++j) sums[i][patch].at[j] = fma(x[i / 4].at[i % 4], y[patch].at[j], sums[i][patch].at[j]);
       });
     }
-    if (OUTER && (k + DEPTH) % CHAIN == 0) carry_all();
+    if (DEEP && (k + DEPTH) % CHAIN == 0) carry_all();
   }
-  if constexpr (OUTER) carry_all();
+  if constexpr (DEEP) carry_all();
 
   for_each_quad([&](int i, int patch, i64 row, i64 column) {
     if (row >= rows || column >= width) return;
-    const Quad<T>& results = OUTER ? totals[OUTER ? i : 0][patch] : sums[i][patch];
+    const Quad<T>& results = DEEP ? totals[DEEP ? i : 0][patch] : sums[i][patch];
     T* const to = out + (blockIdx.x / tiles * rows + row) * width + column;
     if constexpr (ALIGNED) {
       *(Quad<T>*)to = results;
