@@ -9,7 +9,7 @@ from seqkit_kernels.backend import Shape
 from seqkit_kernels.formula import FLOAT32
 
 from .._core.errors import bad_value
-from .._core.mode import mode, using
+from .._core.mode import mode
 from .._core.op import apply, widened
 from .._core.tensor import ROWS, LoDTensor, zero
 from .._primitives import random, rules
@@ -49,7 +49,6 @@ def _or_zeros(states: Sequence[LoDTensor | None], zeros: Sequence[LoDTensor]) ->
     return [default if state is None else state for state, default in zip(states, zeros, strict=True)]
 
 
-@using(recording=True)  # so that the graph, and with it the rounding, is the same under no_grad
 def trace_cell(
     who: str, step: StepFunction, x: LoDTensor, widths: Sequence[int], outputs: int, weights: Sequence[Layout] = ()
 ) -> TracedCell:

@@ -86,3 +86,18 @@ def test_a_forward_algorithm_with_states_that_cannot_be_reached_yet(path, device
     shares = special.softmax((paths * emissions).sum((1, 2)))
     np.testing.assert_allclose(x.grad.numpy(), np.tensordot(shares, paths, 1), rtol=1e-12)
     np.testing.assert_allclose(moves.grad.numpy().sum(), 3, rtol=1e-12)
+
+
+def test_a_crf_sequence_with_no_path_adds_nothing_to_the_transitions_gradient(device, rng):
+    emissions, moves = rng.standard_normal((5, 3)), rng.standard_normal((5, 3))
+    emissions[3] = -INF
+
+    def gradients(lengths):
+        x = sk.LoDTensor(emissions[: sum(lengths)], lengths, requires_grad=True, device=device)
+        transition = nn.Parameter(moves, device=device)
+        ops.sum(ops.linear_chain_crf(x, transition, np.zeros(sum(lengths), int))).backward()
+        return x.grad.numpy(), transition.grad.numpy()
+
+    (dx, d_moves), (dx_alone, d_moves_alone) = gradients([2, 0, 3]), gradients([2])
+    np.testing.assert_array_equal(dx, np.vstack([dx_alone, np.zeros((3, 3))]))
+    np.testing.assert_array_equal(d_moves, d_moves_alone)

@@ -172,6 +172,8 @@ def test_a_penalty_that_a_cell_keeps_is_that_of_this_call(x):
     layer(x)
     penalties[-1].backward()
     assert penalties[-1].item() == 36 and (cell.w.grad.numpy() == 4).all()
+    sk.no_grad()(layer)(x)
+    assert not penalties[-1].requires_grad
 
 
 def test_a_weight_may_be_assigned_before_its_use_but_not_after(x):

@@ -5,6 +5,7 @@ The backward pass carries each tag's probability to the row before, in the share
 Totals grow with the length, and their rounding with them, so each row's probabilities are scaled to add up to 1 again.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -141,6 +142,8 @@ def _generate_gradients(module: ir.Module, target: Target, dtype: np.dtype) -> N
             (start, stop), scale = code.words(b.offsets + sequence * 8, 2), code.load(dy, sequence, dtype).cast(FLOAT64)
             with code.when(start < stop):
                 total = b.log_sum(lambda tag: b.ended(stop - 1, tag))
+                possible = total.differs(-math.inf)  # a sequence with no path gets zero gradient
+                total, scale = possible.choose(total, 0), possible.choose(scale, 0)
                 settle(stop - 1, lambda tag: scale * elementary.exp(code, b.ended(stop - 1, tag) - total))
                 with code.range(0, b.tags) as tag:
                     add(code.load(shares(stop - 1), tag, FLOAT64), _STOP, tag)
