@@ -26,13 +26,6 @@ INLINE Quad<T> four_of(const T* __restrict__ matrix, i64 row, i64 stop, i64 colu
   return quad;
 }
 
-// Moves `sum` into `total`, and leaves behind what did not fit.
-INLINE void carry(T& total, T& sum) {
-  const T before = total;
-  total += sum;
-  sum = fabs(total) < highest<T>() ? sum - (total - before) : T(0);
-}
-
 KERNEL matmul(const T* __restrict__ left, const T* __restrict__ right, const T* __restrict__ addend, i64 has_addend,
               i64 addend_step, T* __restrict__ out, i64 rows, i64 depth, i64 width, i64 piece) {
   const u32 across = (width + TILE - 1) / TILE, tiles = across * ((rows + TILE - 1) / TILE), tile = blockIdx.x % tiles;

@@ -114,12 +114,23 @@ template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HEL
       include(term, {{at[0], at[ITEMS], at[2 * ITEMS], at[3 * ITEMS]}}, HELD + STAGED <= WHOLE);
     }
     if constexpr (HELD + STAGED < TERMS) {
+      constexpr int UNCUT = 64;  // terms; a longer chain is emptied into a total as it goes, or its error would grow
+      static_assert(HELD + STAGED < UNCUT);
+      E totals[4 * ROWS] = {};
       Term next = fetch(item, HELD + STAGED);
 #pragma unroll 1
       for (int term = HELD + STAGED; term < TERMS; ++term) {
         const Term weights = next;
         if (term + 1 < TERMS) next = fetch(item, term + 1);
         include(term, weights, TERMS == WHOLE);
+        if (TERMS > UNCUT && term % UNCUT == UNCUT - 1) {
+#pragma unroll
+          for (int i = 0; i < 4 * ROWS; ++i) carry(totals[i], sums[i]);
+        }
+      }
+      if constexpr (TERMS > UNCUT) {
+#pragma unroll
+        for (int i = 0; i < 4 * ROWS; ++i) sums[i] += totals[i];
       }
     }
   }

@@ -106,6 +106,13 @@ template <int HOW, class E> INLINE E combine(E earlier, E later) {
   else return HOW == MAX ? op_max(earlier, later) : HOW == MIN ? op_min(earlier, later) : HOW == FIRST ? earlier : later;
 }
 
+// Moves `sum` into `total`, and leaves behind what did not fit.
+template <class E> INLINE void carry(E& total, E& sum) {
+  const E before = total;
+  total += sum;
+  sum = fabs(total) < highest<E>() ? sum - (total - before) : E(0);
+}
+
 // `x` as the lane with index `ours ^ mask` has it. The whole warp must ask.
 template <class E> INLINE E from_lane(E x, int mask) {
   if constexpr (sizeof(E) < 4) return E(__shfl_xor_sync(WHOLE_WARP, int(x), mask));
