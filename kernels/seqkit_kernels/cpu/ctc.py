@@ -5,6 +5,7 @@ Scores grow with the length, and their rounding with them, so each frame's proba
 """
 
 import math
+import sys
 
 import numpy as np
 from llvmlite import ir
@@ -114,7 +115,7 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
                 add(blank, later, 2 * token + 2)
                 add(code.load(shares, 2 * token + 1, FLOAT64), by_class, code.load(s.labels, token))
                 blanks.set(blanks.get() + code.load(shares, 2 * token + 2, FLOAT64))
-            factor = scale / mass.result()
+            factor = scale / mass.result().at_least(sys.float_info.epsilon)  # huge scores can round it to 0
             add((blanks.get() * factor).cast(dtype), out, s.element(frame, None))
             with code.range(0, s.tokens) as token:  # the first token of a class takes its whole total
                 label = code.load(s.labels, token)
