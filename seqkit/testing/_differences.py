@@ -27,6 +27,8 @@ class Change(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """The doubt is infinite where the function has no slope."""
+
     slope: float
     doubt: float = 0.0  # how far off the slope may be, beyond the tolerance
     kink: bool = False
@@ -155,10 +157,9 @@ class Differences:
             if self._confirms(line, line.usual, slope, claimed):
                 return Estimate(slope)
             doubt = abs(line.central(line.longest) - slope) + line.rounding / line.usual
+            refuted = 2 * doubt < min(abs(slope), abs(slope - claimed))
             # The gradient may rightly include what rounding hides in the larger outputs.
-            if 2 * doubt < min(abs(slope), abs(slope - claimed)) and 2 * doubt < abs(
-                slope - line.claim_for_changed(line.usual)
-            ):
+            if refuted and 2 * doubt < abs(slope - line.claim_for_changed(line.usual)):
                 return Estimate(slope, doubt)
         return Estimate(line.central(line.longest), 2 * self._unseen / line.longest)
 
@@ -183,8 +184,8 @@ class Differences:
         if line.jump() > _NOT_ROUNDING * self._unseen:
             return JUMP
         floor = self._unseen / line.longest + self._backward_error()
-        fits: list[Estimate] = []
-        scatter, noise = {}, 0.0
+        fits: dict[Estimate, float] = {}
+        noise = 0.0
         for step in steps_between(line.shortest, line.longest, 10):
             if step < line.usual / 1000 and line.reach(step) == 0:
                 continue
@@ -192,30 +193,30 @@ class Differences:
             if math.isnan(slope):
                 break
             noise = max(noise, misfit, line.rounding)  # noise that a short step shows is there at longer ones too
-            fit = Estimate(slope, MARGIN * noise / step + floor)
             if self._confirms(line, step, slope, claimed):
                 self._good_step = min(10 * step, line.longest) / line.size
                 return Estimate(slope)
             if fits and line.has_kink(step) and min(each.doubt for each in fits) > abs(line.bend(step)) / 10:
                 self._kink_step = step / line.size
                 return KINK
-            fits.append(fit)
-            scatter[fit] = noise
-        if not fits:
-            return JUMP
+            fits[Estimate(slope, MARGIN * noise / step + floor)] = noise
+        return self._best_fit(line, claimed, fits) if fits else JUMP
+
+    def _best_fit(self, line: Line, claimed: float, fits: dict[Estimate, float]) -> Estimate:
+        """The most certain of `fits`, each given with its noise, unless that would refute `claimed` unfairly."""
         sharp = [fit for fit in fits if fit.doubt < abs(fit.slope) / 10]
         best = min(sharp or fits, key=lambda fit: fit.doubt)
         error = abs(best.slope - claimed)
         if error <= best.doubt + self._tolerance(best.slope):
             return best
         # Rounding inside a function makes stairs. Their treads have one slope, and the whole flight has the true one.
-        for fit in sharp:
-            if abs(fit.slope - claimed) <= fit.doubt < abs(fit.slope - best.slope):
+        for fit in fits:
+            if abs(fit.slope - claimed) <= fit.doubt < min(abs(fit.slope), abs(fit.slope - best.slope)):
                 return fit
         if best.slope == 0 and any(abs(fit.slope - claimed) < error / 4 for fit in fits):
             return Estimate(claimed, error)
-        if claimed == 0 and line.reach(line.usual) == 0 and scatter[best] > 10 * _WIDE * line.size * error:
+        if claimed == 0 and line.reach(line.usual) == 0 and fits[best] > 10 * _WIDE * line.size * error:
             return Estimate(0.0)  # a tread so wide is the function's own
-        if not sharp and scatter[best] > _NOT_ROUNDING * self._unseen:  # many jumps, or chaos
+        if not sharp and fits[best] > _NOT_ROUNDING * self._unseen:  # many jumps, or chaos
             return JUMP
         return best

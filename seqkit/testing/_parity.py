@@ -13,7 +13,6 @@ from .._core.devices import backend_for
 from .._core.mode import using
 from .._core.tensor import LoDTensor
 from .._recurrent.scan import PATHS, checked_path
-from ._differences import MARGIN
 from ._report import Comparison, NothingToCheck, Report, errors_of, size_of
 from ._runs import Run
 from ._trial import Trial, views_of
@@ -21,6 +20,7 @@ from ._trial import Trial, views_of
 _RTOL = {FLOAT32: 1e-4, FLOAT64: 1e-10}
 _OF_SIZE = {FLOAT32: 1e-5, FLOAT64: 1e-12}  # of a tensor's largest element: 84 and 4,500 units in its last place
 _GROSS = 1e-2  # of an element or a tensor; a larger error needs a measurement to excuse it
+_MARGIN = 64  # for a tensor's noise, of half a unit in the last place per op; a GPU's functions have several
 _LUCK = 1000  # the margin for one element's noise, of which there are only a few samples
 
 
@@ -121,7 +121,7 @@ def _rounding_allowance(name: str, run: Run, baseline: Run, relative: np.ndarray
         return allowance
 
     noise, moved = baseline.noise(name), baseline.sensitivity(name)
-    whole += MARGIN * size_of(noise if expected.any() else run.sensitivity(name))
+    whole += _MARGIN * size_of(noise if expected.any() else run.sensitivity(name))
     own = np.where(moved < _GROSS * magnitudes, _LUCK * noise, np.inf)  # the others are zero, or nothing but noise
     allowance += 2 * moved
     if (unexplained <= allowance + np.minimum(whole, own)).all():
@@ -139,5 +139,5 @@ def _rounding_allowance(name: str, run: Run, baseline: Run, relative: np.ndarray
             persists &= (ratio > 0.1) & (ratio < 10)
         if size > 100 * size_of(expected):
             differ = min(size_of(theirs - ours), _RTOL[expected.dtype] * size)
-            whole = max(whole, MARGIN * max(differ, float(precision.eps) * size))
+            whole = max(whole, _MARGIN * max(differ, float(precision.eps) * size))
     return allowance + np.where(persists, np.minimum(whole, own), whole)

@@ -72,6 +72,19 @@ def test_one_wrong_row_of_a_larger_tensor_is_caught(rng):
             testing.check_gradients(Planted(row, 2), x)
 
 
+def test_the_cotangent_is_not_an_input_drawn_from_the_same_seed(x):
+    """A normalised row has no slope along itself, so that cotangent would give every element a zero gradient."""
+    with pytest.raises(AssertionError, match="failed for the gradient of input 0"):
+        testing.check_gradients(lambda x: (y := Planted(..., 2)(x)) / ops.sqrt(ops.sum(y * y, -1, keepdims=True)), x)
+
+
+@pytest.mark.parametrize("check", [testing.check_gradients, testing.check_parity])
+@pytest.mark.parametrize("name", ["rtol", "atol"])
+def test_a_negative_tolerance_is_refused(check, name, x):
+    with pytest.raises(ValueError, match=f"{name} must be between"):
+        check(ops.tanh, x, **{name: -1})
+
+
 def test_tolerances_can_be_set(x):
     for tolerance in ({"rtol": 0.01}, {"atol": 0.01}):
         assert "input 0" in str(testing.check_gradients(Planted((3, 2)), x, **tolerance))

@@ -141,7 +141,22 @@ def test_a_kink_that_rounding_crosses_is_not_blamed(dtype):
 
 
 other = OtherRounding()
+
+
+def recurrence(x):
+    """An LSTM over the rows of `x [rows, 8]`, for six steps."""
+    weights = np.random.default_rng(1).standard_normal((4, 8, 8)).astype(x.dtype) / 3
+    h = c = x * 0
+    for _ in range(6):
+        i, f, g, o = (other((x + h) @ w) for w in weights)
+        c = other(ops.sigmoid(f)) * c + other(ops.sigmoid(i)) * other(ops.tanh(g))
+        h = other(ops.sigmoid(o)) * other(ops.tanh(c))
+    return h, c
+
+
 RIGHT = {
+    "a recurrence": recurrence,
+    "a confident loss": lambda x: other(ops.logsumexp(other(x), -1)) - ops.max(x, -1),
     "tanh": lambda x: other(ops.tanh(other(x))),
     "a saturated gate": lambda x: x * (1 - other(ops.sigmoid(x))),
     "tanh's own slope": lambda x: 1 - (y := other(ops.tanh(x))) * y,
