@@ -14,6 +14,7 @@ import numpy as np
 USUAL_STEP = 1e-6  # of an element's size; near the cube root of float64's precision, where the two errors balance
 MARGIN = 16  # a measured error is a sample, so it is multiplied by this
 _WIDE = 1e-3  # of an element's size; a function that is flat for so long is taken to be so, not merely rounded
+_NO_CHANCE = 1e-5  # of a slope; an agreement this close is no accident
 _NOT_ROUNDING = 1e8  # times the outputs' own rounding error: half of their digits
 _NODES = (-1.0, -0.618, -0.271, 0.347, 0.713, 1.0)  # uneven: rounding to a grid can keep even ones on a straight line
 
@@ -139,8 +140,11 @@ class Differences:
         return abs(claimed) * line.longest <= self._unseen
 
     def _confirms(self, line: Line, step: float, slope: float, claimed: float) -> bool:
-        """A step that changes nothing may have been rounded away."""
-        return abs(slope - claimed) <= self._tolerance(slope) and math.isfinite(slope) and line.reach(step) > 0
+        """A step that changes nothing may have been rounded away. And among many steps, some would agree by chance
+        with a zero, or to within a loose tolerance."""
+        error = abs(slope - claimed)
+        no_chance = step == line.usual or error < _NO_CHANCE * abs(slope)
+        return math.isfinite(slope) and error <= self._tolerance(slope) and no_chance and line.reach(step) > 0
 
     def _faint_slope(self, line: Line, claimed: float) -> Estimate | None:
         """For a gradient so small that even the longest step should move the outputs by no more than rounding does."""

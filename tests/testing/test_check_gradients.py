@@ -8,21 +8,7 @@ import pytest
 import seqkit as sk
 from seqkit import nn, ops, testing
 from support import assert_same_bits, random_tensor
-
-
-class Planted(sk.Function):
-    """The identity, whose gradient is scaled at one place."""
-
-    def __init__(self, where, factor=1.001):
-        self.where, self.factor = where, factor
-
-    def forward(self, ctx, x):
-        return x.copy()
-
-    def backward(self, ctx, dy):
-        dx = dy.copy()
-        dx[self.where] *= self.factor
-        return dx
+from testing.planted import Planted
 
 
 @pytest.fixture

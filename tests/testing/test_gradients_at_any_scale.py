@@ -6,32 +6,18 @@ import pytest
 import seqkit as sk
 from seqkit import nn, ops, testing
 from support import random_tensor
+from testing.planted import Planted
 
 SCALES = [1e-12, 1e-8, 1e-4, 1, 1e4, 1e8]
 every_scale = pytest.mark.parametrize("scale", SCALES)
 
 
-class Faulty(sk.Function):
-    """The identity, whose gradient is scaled at some place."""
-
-    def __init__(self, factor, where=...):
-        self.factor, self.where = factor, where
-
-    def forward(self, ctx, x):
-        return x.copy()
-
-    def backward(self, ctx, dy):
-        dx = dy.copy()
-        dx[self.where] *= self.factor
-        return dx
-
-
 FAULTS = {
-    "wrong sign": Faulty(-1),
-    "doubled": Faulty(2),
-    "missing": Faulty(0),
-    "slightly off": Faulty(1.001),
-    "one element": Faulty(1.001, (3, 1)),
+    "wrong sign": Planted(..., -1),
+    "doubled": Planted(..., 2),
+    "missing": Planted(..., 0),
+    "slightly off": Planted(..., 1.001),
+    "one element": Planted((3, 1), 1.001),
 }
 SCALED = {  # a function of x, and the scale of x
     "outputs": lambda s: (lambda x: ops.tanh(x) * s, 1),
@@ -41,6 +27,7 @@ SCALED = {  # a function of x, and the scale of x
     "normalised": lambda s: (lambda x: x / ops.sqrt(ops.sum(x * x, -1, keepdims=True)), s),
     "added to one": lambda s: (lambda x: ops.log(ops.abs(x + 1)), s),
     "far from zero": lambda s: (lambda x: ops.sum(x * x) + s, 1),
+    "a bump": lambda s: (lambda x: ops.exp(-(x / s) * (x / s)), s),
     "kinked": lambda s: (lambda x: ops.maximum(x, x * 0.1), s),
 }
 
@@ -72,7 +59,7 @@ def test_a_right_gradient_passes_and_each_fault_fails(kind, scale, x):
 def test_one_wrong_element_of_a_large_tensor_is_found(scale, rng):
     x = random_tensor(rng, [700, 800], 2, dtype=np.float64) * scale
     for fn in (lambda x: x * x, lambda x: x + 1):
-        blames(lambda x, fn=fn: fn(Faulty(1.01, (900, 1))(x)), x, words="input 0.*sequence 1, step 200, column 1")
+        blames(lambda x, fn=fn: fn(Planted((900, 1), 1.01)(x)), x, words="input 0.*sequence 1, step 200, column 1")
 
 
 @every_scale
@@ -82,8 +69,8 @@ def test_one_wrong_parameter_among_larger_ones_is_named(scale, x):
     def model(x, fault):
         return first(x) * scale + (x @ fault(second.weight)) * (scale * 1e-6)
 
-    passes(lambda x: model(x, Faulty(1)), x)
-    blames(lambda x: model(x, Faulty(1.001)), x, words="parameter Dense.weight")
+    passes(lambda x: model(x, Planted(..., 1)), x)
+    blames(lambda x: model(x, Planted(..., 1.001)), x, words="parameter Dense.weight")
 
 
 @pytest.mark.parametrize("lengths", [[25, 15], [120, 3]], ids=str)
@@ -94,12 +81,12 @@ def test_the_least_likely_sequence_is_checked_too(lengths, rng):
     x = random_tensor(rng, lengths, 2 if lengths[0] > 100 else 6)
     passes(probability, x)
     for factor in (-1, 2):
-        blames(lambda x, factor=factor: probability(Faulty(factor, slice(lengths[0]))(x)), x, words=".*sequence 0")
+        blames(lambda x, factor=factor: probability(Planted(slice(lengths[0]), factor)(x)), x, words=".*sequence 0")
 
 
 def test_a_small_output_is_checked_beside_a_large_one(x):
     passes(lambda x: (x * 1e8, ops.tanh(x) * 1e-12), x)
-    blames(lambda x: (x * 1e8, ops.tanh(Faulty(1.001)(x)) * 1e-12), x, words="input 0 through output 1")
+    blames(lambda x: (x * 1e8, ops.tanh(Planted(..., 1.001)(x)) * 1e-12), x, words="input 0 through output 1")
 
 
 CANCELLING = {
@@ -116,12 +103,12 @@ CANCELLING = {
 def test_cancellation_neither_fails_a_right_gradient_nor_hides_a_wrong_one(name, x):
     testing.check_gradients(CANCELLING[name], x)
     for factor in (-1, 2, 0, 1.01):
-        blames(lambda x, factor=factor: CANCELLING[name](Faulty(factor)(x)), x)
+        blames(lambda x, factor=factor: CANCELLING[name](Planted(..., factor)(x)), x)
 
 
 def test_a_narrow_curve_far_from_zero(x):
     passes(lambda x: ops.softplus(x - 1e8), x + 1e8)
-    blames(lambda x: ops.softplus(Faulty(1.01, (3, 1))(x) - 1e8), x + 1e8)
+    blames(lambda x: ops.softplus(Planted((3, 1), 1.01)(x) - 1e8), x + 1e8)
 
 
 def test_an_op_that_computes_in_float32(x):
@@ -134,7 +121,7 @@ def test_an_op_that_computes_in_float32(x):
             return dy * (1 - ctx.saved[0] ** 2)
 
     testing.check_gradients(Narrow(), x)
-    blames(lambda x: Narrow()(Faulty(1.01)(x)), x)
+    blames(lambda x: Narrow()(Planted(..., 1.01)(x)), x)
 
 
 ZERO = {
@@ -150,7 +137,7 @@ ZERO = {
 @pytest.mark.parametrize("name", ZERO)
 def test_a_gradient_that_is_zero(name, scale, x):
     testing.check_gradients(lambda x: ZERO[name](x) * scale, x)
-    blames(lambda x: (ZERO[name](x) + ops.sum(Faulty(2)(x) - x) * 1e-6) * scale, x)
+    blames(lambda x: (ZERO[name](x) + ops.sum(Planted(..., 2)(x) - x) * 1e-6) * scale, x)
 
 
 @every_scale
@@ -182,16 +169,16 @@ def test_a_kink_is_named_and_the_gradient_is_checked_beside_it(name, scale):
     x = sk.LoDTensor(np.array([[0, 0, 0], [1, 2, -1], [0, -1, 0], [0, 0, 0], [0, -2, -3.0]]) * scale, [2, 0, 3])
     report = str(testing.check_gradients(KINKS[name], x))
     assert "has a kink" in report and "nearby" in report and "FAIL" not in report
-    blames(lambda x: KINKS[name](Faulty(1.01, 3)(x)), x, words=".*sequence 2, step 1")
+    blames(lambda x: KINKS[name](Planted(3, 1.01)(x)), x, words=".*sequence 2, step 1")
 
 
 @every_scale
 def test_a_gradient_where_the_function_is_flat_is_blamed(scale, x):
-    class NoMask(Faulty):
+    class NoMask(Planted):
         def forward(self, ctx, x):
             return np.maximum(x, 0)
 
-    blames(NoMask(1), x * scale)
+    blames(NoMask(..., 1), x * scale)
 
 
 @every_scale
@@ -214,15 +201,15 @@ def test_jumps_and_the_edge_of_a_domain_are_not_blamed():
 @pytest.mark.parametrize("factor", [1, -1])
 def test_it_says_so_when_rounding_hides_everything(factor, x):
     with pytest.raises(AssertionError, match="cannot decide any element"):
-        testing.check_gradients(lambda x: Faulty(factor)(x) * 1e-12 + 1e8, x)
+        testing.check_gradients(lambda x: Planted(..., factor)(x) * 1e-12 + 1e8, x)
 
 
 def test_a_rule_that_ignores_its_cotangent_is_not_taken_for_rounding(x):
-    class Ignoring(Faulty):
+    class Ignoring(Planted):
         def backward(self, ctx, dy):
             return np.sign(dy)
 
-    blames(Ignoring(1), x)
+    blames(Ignoring(None), x)
 
 
 def test_a_nan_output_is_not_blamed_on_the_gradient(x):
@@ -231,9 +218,10 @@ def test_a_nan_output_is_not_blamed_on_the_gradient(x):
 
 
 def test_a_given_tolerance_is_neither_scaled_nor_widened(x):
-    testing.check_gradients(lambda x: Faulty(-1)(x) * 1e-9, x, atol=1e-7)
-    blames(lambda x: Faulty(-1)(x) * 1e-6, x, atol=1e-7)
-    testing.check_gradients(lambda x: Faulty(1.001)(x) * 1e8, x, rtol=2e-3, atol=0)
-    blames(lambda x: Faulty(1.001)(x) * 1e8, x, rtol=5e-4, atol=1)
+    testing.check_gradients(lambda x: Planted(..., -1)(x) * 1e-9, x, atol=1e-7)
+    blames(lambda x: Planted(..., -1)(x) * 1e-6, x, atol=1e-7)
+    blames(lambda x: ops.tanh(Planted(..., 0)(x) * 100) * 1e-4, x / 100, atol=1e-3)
+    testing.check_gradients(lambda x: Planted(..., 1.001)(x) * 1e8, x, rtol=2e-3, atol=0)
+    blames(lambda x: Planted(..., 1.001)(x) * 1e8, x, rtol=5e-4, atol=1)
     with pytest.raises(AssertionError, match="cannot decide to within atol=1e-12"):
         testing.check_gradients(lambda x: ops.tanh(x) + 1e8, x, rtol=0, atol=1e-12)
