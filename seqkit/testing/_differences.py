@@ -14,6 +14,7 @@ import numpy as np
 USUAL_STEP = 1e-6  # of an element's size; near the cube root of float64's precision, where the two errors balance
 MARGIN = 16  # a measured error is a sample, so it is multiplied by this
 _WIDE = 1e-3  # of an element's size; a function that is flat for so long is taken to be so, not merely rounded
+_NO_CHANCE = 1e-5  # of a slope; an agreement this close is no accident
 _NOT_ROUNDING = 1e8  # times the outputs' own rounding error: half of their digits
 _NODES = (-1.0, -0.618, -0.271, 0.347, 0.713, 1.0)  # uneven: rounding to a grid can keep even ones on a straight line
 
@@ -27,6 +28,8 @@ class Change(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """The doubt is infinite where the function has no slope."""
+
     slope: float
     doubt: float = 0.0  # how far off the slope may be, beyond the tolerance
     kink: bool = False
@@ -137,8 +140,11 @@ class Differences:
         return abs(claimed) * line.longest <= self._unseen
 
     def _confirms(self, line: Line, step: float, slope: float, claimed: float) -> bool:
-        """A step that changes nothing may have been rounded away."""
-        return abs(slope - claimed) <= self._tolerance(slope) and math.isfinite(slope) and line.reach(step) > 0
+        """A step that changes nothing may have been rounded away. And among many steps, some would agree by chance
+        with a zero, or to within a loose tolerance."""
+        error = abs(slope - claimed)
+        no_chance = step == line.usual or error < _NO_CHANCE * abs(slope)
+        return math.isfinite(slope) and error <= self._tolerance(slope) and no_chance and line.reach(step) > 0
 
     def _faint_slope(self, line: Line, claimed: float) -> Estimate | None:
         """For a gradient so small that even the longest step should move the outputs by no more than rounding does."""
@@ -155,10 +161,9 @@ class Differences:
             if self._confirms(line, line.usual, slope, claimed):
                 return Estimate(slope)
             doubt = abs(line.central(line.longest) - slope) + line.rounding / line.usual
+            refuted = 2 * doubt < min(abs(slope), abs(slope - claimed))
             # The gradient may rightly include what rounding hides in the larger outputs.
-            if 2 * doubt < min(abs(slope), abs(slope - claimed)) and 2 * doubt < abs(
-                slope - line.claim_for_changed(line.usual)
-            ):
+            if refuted and 2 * doubt < abs(slope - line.claim_for_changed(line.usual)):
                 return Estimate(slope, doubt)
         return Estimate(line.central(line.longest), 2 * self._unseen / line.longest)
 
@@ -183,8 +188,8 @@ class Differences:
         if line.jump() > _NOT_ROUNDING * self._unseen:
             return JUMP
         floor = self._unseen / line.longest + self._backward_error()
-        fits: list[Estimate] = []
-        scatter, noise = {}, 0.0
+        fits: dict[Estimate, float] = {}
+        noise = 0.0
         for step in steps_between(line.shortest, line.longest, 10):
             if step < line.usual / 1000 and line.reach(step) == 0:
                 continue
@@ -192,30 +197,30 @@ class Differences:
             if math.isnan(slope):
                 break
             noise = max(noise, misfit, line.rounding)  # noise that a short step shows is there at longer ones too
-            fit = Estimate(slope, MARGIN * noise / step + floor)
             if self._confirms(line, step, slope, claimed):
                 self._good_step = min(10 * step, line.longest) / line.size
                 return Estimate(slope)
             if fits and line.has_kink(step) and min(each.doubt for each in fits) > abs(line.bend(step)) / 10:
                 self._kink_step = step / line.size
                 return KINK
-            fits.append(fit)
-            scatter[fit] = noise
-        if not fits:
-            return JUMP
+            fits[Estimate(slope, MARGIN * noise / step + floor)] = noise
+        return self._best_fit(line, claimed, fits) if fits else JUMP
+
+    def _best_fit(self, line: Line, claimed: float, fits: dict[Estimate, float]) -> Estimate:
+        """The most certain of `fits`, each given with its noise, unless that would refute `claimed` unfairly."""
         sharp = [fit for fit in fits if fit.doubt < abs(fit.slope) / 10]
         best = min(sharp or fits, key=lambda fit: fit.doubt)
         error = abs(best.slope - claimed)
         if error <= best.doubt + self._tolerance(best.slope):
             return best
         # Rounding inside a function makes stairs. Their treads have one slope, and the whole flight has the true one.
-        for fit in sharp:
-            if abs(fit.slope - claimed) <= fit.doubt < abs(fit.slope - best.slope):
+        for fit in fits:
+            if abs(fit.slope - claimed) <= fit.doubt < min(abs(fit.slope), abs(fit.slope - best.slope)):
                 return fit
         if best.slope == 0 and any(abs(fit.slope - claimed) < error / 4 for fit in fits):
             return Estimate(claimed, error)
-        if claimed == 0 and line.reach(line.usual) == 0 and scatter[best] > 10 * _WIDE * line.size * error:
+        if claimed == 0 and line.reach(line.usual) == 0 and fits[best] > 10 * _WIDE * line.size * error:
             return Estimate(0.0)  # a tread so wide is the function's own
-        if not sharp and scatter[best] > _NOT_ROUNDING * self._unseen:  # many jumps, or chaos
+        if not sharp and fits[best] > _NOT_ROUNDING * self._unseen:  # many jumps, or chaos
             return JUMP
         return best

@@ -8,21 +8,7 @@ import pytest
 import seqkit as sk
 from seqkit import nn, ops, testing
 from support import assert_same_bits, random_tensor
-
-
-class Planted(sk.Function):
-    """The identity, whose gradient is scaled at one place."""
-
-    def __init__(self, where, factor=1.001):
-        self.where, self.factor = where, factor
-
-    def forward(self, ctx, x):
-        return x.copy()
-
-    def backward(self, ctx, dy):
-        dx = dy.copy()
-        dx[self.where] *= self.factor
-        return dx
+from testing.planted import Planted
 
 
 @pytest.fixture
@@ -70,6 +56,19 @@ def test_one_wrong_row_of_a_larger_tensor_is_caught(rng):
     for row in (0, 299, 300, 599):
         with pytest.raises(AssertionError, match="input 0"):
             testing.check_gradients(Planted(row, 2), x)
+
+
+def test_the_cotangent_is_not_an_input_drawn_from_the_same_seed(x):
+    """A normalised row has no slope along itself, so that cotangent would give every element a zero gradient."""
+    with pytest.raises(AssertionError, match="failed for the gradient of input 0"):
+        testing.check_gradients(lambda x: (y := Planted(..., 2)(x)) / ops.sqrt(ops.sum(y * y, -1, keepdims=True)), x)
+
+
+@pytest.mark.parametrize("check", [testing.check_gradients, testing.check_parity])
+@pytest.mark.parametrize("name", ["rtol", "atol"])
+def test_a_negative_tolerance_is_refused(check, name, x):
+    with pytest.raises(ValueError, match=f"{name} must be between"):
+        check(ops.tanh, x, **{name: -1})
 
 
 def test_tolerances_can_be_set(x):
