@@ -125,7 +125,7 @@ def _choose(
 ) -> _Choices:
     """The best `room[source]` continuations of each source's hypotheses. Only each row's top reaches the host."""
     scores, tokens = ops.top_k(log_probs, width := min(beam_size, log_probs.shape[1]))
-    totals, sources = (totals[:, None] + scores.numpy()).ravel(), sources.repeat(width)
+    totals, sources = (totals[:, None] + scores._host()).ravel(), sources.repeat(width)
     if len(unranked := np.flatnonzero(~(totals < np.inf))):  # top_k puts NaN first, so none is missed
         raise bad_value(
             f"beam_search: step gave a log-probability of {totals[unranked[0]]} for token {length} of source "
@@ -136,7 +136,7 @@ def _choose(
     rank = np.arange(len(order)) - sources.searchsorted(sources)
     best = order[(rank < room[sources]) & (totals[order] != -np.inf)]
     return _Choices(
-        best // max(width, 1), tokens.numpy().ravel()[best], totals[best], take(ops.reshape(scores, -1), best)
+        best // max(width, 1), tokens._host().ravel()[best], totals[best], take(ops.reshape(scores, -1), best)
     )
 
 
@@ -153,7 +153,7 @@ def _ranked(
 
     scores = take_rows(ops.concat([each.scores for each in history]), paths[:, None], (hypotheses,))
     scores = ops.sequence_pool(scores, "sum") / constant(lengths[:, None] ** length_penalty, scores.dtype, scores)
-    order = _best_first(scores.numpy()[:, 0], sources)
+    order = _best_first(scores._host()[:, 0], sources)
     by_source = Segments(np.bincount(sources, minlength=count))
     ordered, rows = lod.LoD((hypotheses,)).take(order)
     tokens = constant(np.concatenate([each.tokens for each in history])[paths[rows]], INT64, scores)

@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from seqkit_kernels.formula import COMBINE
+from seqkit_kernels.sums import RunningSum
 
 from .errors import bad_value
 from .mode import using
@@ -78,6 +79,17 @@ def _add(a: LoDTensor, b: LoDTensor) -> LoDTensor:
     return a._wrap(a._backend, a._backend.map(COMBINE["sum"], (a._data, b._data), a._shape)[0], a._lod)
 
 
+class _Sum:
+    """The cotangent of a tensor that has several uses: for a weight in a Python loop, one for each step."""
+
+    def __init__(self, first: LoDTensor) -> None:
+        self._wrap, self._backend, self._lod = first._wrap, first._backend, first._lod
+        self.terms = RunningSum(first._backend.map, first._data)
+
+    def total(self) -> LoDTensor:
+        return self._wrap(self._backend, self.terms.total(), self._lod)
+
+
 def backward(root: Edge, cotangent: LoDTensor) -> None:
     """No `.grad` changes unless the whole pass succeeds."""
     found = gradients([(root, cotangent)])
@@ -108,6 +120,7 @@ def _owner(x: LoDTensor) -> int:
 def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:
     """Carry cotangents back to the leaves, visiting records from the newest to the oldest."""
     pending: dict[Record | Leaf, list[LoDTensor | None]] = {}
+    sums: dict[Record | Leaf, dict[int, _Sum]] = {}
     queue: list[tuple[int, Record]] = []
 
     def send(edge: Edge, gradient: LoDTensor) -> None:
@@ -117,11 +130,20 @@ def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:
             cotangents = pending[target] = [None] * len(target.lods)
             if type(target) is Record:
                 heapq.heappush(queue, (-target.number, target))
-        if (earlier := cotangents[index]) is not None:
-            gradient = _add(earlier, gradient)
+        if (first := cotangents[index]) is not None:
+            sums.setdefault(target, {})[index], cotangents[index] = _Sum(first), None
+        if target in sums and index in sums[target]:
+            sums[target][index].terms.add(gradient._data)
         elif gradient._lod is not target.lods[index] or gradient._edge is not None:
-            gradient = gradient._alias(target.lods[index], None)
-        cotangents[index] = gradient
+            cotangents[index] = gradient._alias(target.lods[index], None)
+        else:
+            cotangents[index] = gradient
+
+    def received(target: Record | Leaf) -> list[LoDTensor | None]:
+        cotangents = pending.pop(target)
+        for index, each in sums.pop(target, {}).items():
+            cotangents[index] = each.total()
+        return cotangents
 
     forget_snapshots()
     for seed in seeds:
@@ -134,7 +156,8 @@ def gradients(seeds: Sequence[tuple[Edge, LoDTensor]]) -> dict[Leaf, LoDTensor]:
                     f"backward: a parameter of shape {parameter.shape} has changed since {entry.name} used it. "
                     "Call backward() before the optimiser's step() or assign(), or run the forward pass again."
                 )
-        for edge, gradient in zip(entry.edges, entry.rule(*pending.pop(entry)), strict=True):
+        for edge, gradient in zip(entry.edges, entry.rule(*received(entry)), strict=True):
             if edge is not None and gradient is not None:
                 send(edge, gradient)
-    return {leaf: dx for leaf, (dx,) in pending.items() if isinstance(leaf, Leaf) and dx is not None}
+    leaves = [target for target in pending if isinstance(target, Leaf)]
+    return {leaf: dx for leaf in leaves for dx in received(leaf) if dx is not None}

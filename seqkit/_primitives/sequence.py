@@ -54,9 +54,9 @@ def token_column(who: str, name: str, x: LoDTensor) -> LoDTensor:
 
 def counts(who: str, name: str, x: LoDTensor, sequences: int) -> np.ndarray:
     """A number of rows for each sequence, on the host. A 0-d tensor stands for all of them."""
-    x = x if x._shape else LoDTensor(np.full(sequences, x.numpy()))
+    x = x if x._shape else LoDTensor(np.full(sequences, x._host()))
     require_integers(who, name, x)
-    values = x.numpy().astype(np.int64).ravel()
+    values = x._host().astype(np.int64).ravel()
     if len(values) != sequences:
         raise bad_value(f"{who}: {name} has {len(values)} entries, but there are {sequences} sequences.")
     if values.min(initial=0) < 0:

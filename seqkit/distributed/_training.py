@@ -43,7 +43,7 @@ def shard(lengths: Any) -> np.ndarray:
     """
     rows = rows_of("shard", lengths)
     if world():
-        note_batch(rows, lengths.numpy() if isinstance(lengths, LoDTensor) and lengths._lod else None)
+        note_batch(rows, lengths._host() if isinstance(lengths, LoDTensor) and lengths._lod else None)
     owners, loads = np.empty(len(rows), np.int64), [(0, each) for each in range(size())]
     for seq in (-rows).argsort(kind="stable"):  # the longest first, each to the rank with the least so far
         load, owners[seq] = loads[0]
@@ -103,7 +103,7 @@ def _average(bucket: list[Parameter], weight: float) -> None:
     parts = [part.reshape(p.shape) for p, part in zip(bucket, np.split(flat, ends[:-1]), strict=True)]
     for parameter, part in zip(bucket, parts, strict=True):
         if weight and (gradient := parameter.grad) is not None:  # the mean of no rows may have made it NaN
-            np.multiply(gradient.numpy(), weight, out=part)
+            np.multiply(gradient._host(), weight, out=part)
     _add_up(flat)
     for parameter, part in zip(bucket, parts, strict=True):
         leaf: Any = parameter._leaf()

@@ -151,5 +151,5 @@ def keep_rows(who: str, x: LoDTensor, mask: LoDTensor) -> LoDTensor:
 
 
 def _keep_rows(x: LoDTensor, mask: LoDTensor) -> LoDTensor:
-    level, rows = x._levels()[-1], np.flatnonzero(mask.numpy())
+    level, rows = x._levels()[-1], np.flatnonzero(mask._host())
     return _regrouped(x, rows, Segments(np.diff(rows.searchsorted(level.offsets))))

@@ -79,5 +79,5 @@ def sequence_mask(x: Any, maxlen: int | None = None, dtype: Any = "int64") -> Lo
     x = as_tensor("sequence_mask", x)
     require_integers("sequence_mask", "x", x)
     if (maxlen := _checked_maxlen("sequence_mask", maxlen, x)) is None:
-        maxlen = int(x.numpy().max(initial=0))
+        maxlen = int(x._host().max(initial=0))
     return (dense.row_shaped(x, (1,)) > constant(np.arange(maxlen), INT64, x)).astype(dtype)

@@ -101,6 +101,14 @@ def test_ctc(terms, device):
     assert_long_sum(x.grad.numpy()[:, [0, 2]], np.tile([1 / terms - 1, 1], (terms, 1)))
 
 
+@pytest.mark.parametrize("uses", [32, 33, 65, 3000])
+def test_a_tensor_with_many_uses_on_the_tape(uses, device):
+    weight, row = parameter(np.zeros(3), device), sk.LoDTensor(ROW, device=device)
+    shared = weight * 2
+    ops.sum(ops.stack([each * row for _ in range(uses) for each in (weight, shared)])).backward()
+    assert_long_sum(weight.grad, 3 * uses * EXACT)
+
+
 def test_long_sums_are_the_same_bits_on_any_number_of_threads(rng):
     ids, dy = sk.LoDTensor(rng.integers(0, 50, 20_000), [20_000]), rng.standard_normal((20_000, 200), "f")
     images = rng.standard_normal((50, 2, 30, 30), "f")

@@ -42,6 +42,14 @@ def test_the_gradients_of_what_all_steps_share(path, sequences, terms, device):
     assert_long_sum(scalar.grad, terms * EXACT.sum())
 
 
+def test_the_gradients_of_what_all_steps_share_op_by_op():
+    steps, weight, bias = 2000, zeros(3, 3, device="cpu"), zeros(3, device="cpu")
+    x = repeated_rows(ROW, [steps], "cpu")
+    ops.sum(scan(lambda row, h: in_loop(h, row @ weight + bias) * row, x, 3, path="reference")[0]).backward()
+    assert_long_sum(weight.grad, steps * np.outer(EXACT, EXACT))
+    assert_long_sum(bias.grad, steps * EXACT)
+
+
 def test_the_gradient_of_a_table_that_a_loop_looks_up(terms, device):
     x, table = repeated_rows(ROW, [terms], device), zeros(2, 3, device=device)
     y, _ = scan(lambda row, h: ops.tanh(ops.embedding(ops.argmax(h), table)) * row, x, 3)

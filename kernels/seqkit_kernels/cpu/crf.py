@@ -159,7 +159,7 @@ def crf(
 ) -> tuple[np.ndarray, PullBack]:
     dtype, tags, tasks = emissions.dtype, emissions.shape[1], min(steps.count, _MOST_TASKS)
     incoming, losses = memory.empty(emissions.shape, FLOAT64), memory.empty((steps.count, 1), dtype)
-    arrays = emissions, transitions, labels.copy(), steps.offsets, incoming  # the labels are the user's to change
+    arrays = emissions, transitions, labels, steps.offsets, incoming
 
     def run(generate: Generator, *more: np.ndarray) -> None:
         if tasks:

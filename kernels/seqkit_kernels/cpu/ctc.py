@@ -128,7 +128,7 @@ def ctc(
 ) -> tuple[np.ndarray, PullBack]:
     cells, dtype, longest = ctc_lattice(frames, tokens), log_probs.dtype, 2 * tokens.longest + 1 + GUARDS
     lattice, losses = memory.empty((cells.total,), FLOAT64), memory.empty((frames.count, 1), dtype)
-    arrays = log_probs, frames.offsets, labels.copy(), tokens.offsets, lattice, cells.offsets  # labels are the user's
+    arrays = log_probs, frames.offsets, labels, tokens.offsets, lattice, cells.offsets
 
     def run(pool: threads.Pool, name: str, *more: np.ndarray) -> None:
         if frames.count:

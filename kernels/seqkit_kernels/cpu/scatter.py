@@ -3,7 +3,6 @@
 import numpy as np
 from llvmlite import ir
 
-from ..backend import first_outside
 from ..formula import INT64, total_dtype
 from . import memory, threads
 from .codegen.code import Code, Lanes
@@ -65,9 +64,6 @@ def _generate_sums(module: ir.Module, target: Target, dtype: np.dtype, one_colum
 
 
 def scatter_add(rows: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
-    """The ids were checked in the forward pass, but their array is the user's to change."""
-    if first_outside(ids, count) is not None:
-        raise IndexError("an array of ids changed between the forward and the backward pass; give seqkit a copy.")
     (size, width), dtype, pool = rows.shape, rows.dtype, threads.pool()
     out = memory.zeros((count, width), dtype)
     if rows.size:

@@ -43,7 +43,7 @@ class FusedLoop:
         block = self._block
         written, finals, _ = self._forward_loop(schedule, inputs)
         if block.stop:  # each sequence had room for the most steps allowed; close the gaps
-            steps = Segments(finals[0].numpy()[:, 0].copy())
+            steps = Segments(finals[0]._host()[:, 0].copy())
             items = schedule.steps.offsets[steps.seq_ids] + steps.positions
             written, schedule = [take(y, items) for y in written], schedule._replace(steps=steps)
         count = len(block.outputs)

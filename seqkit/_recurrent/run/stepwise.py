@@ -79,7 +79,7 @@ def run_stepwise(block: Block, schedule: Schedule, inputs: Sequence[LoDTensor]) 
         evaluate(block.nodes, values)
         taken.append((running, [values[number] for number in block.outputs]))
         for number in block.stop:
-            lengths[running[values[number].numpy()[:, 0]]] = len(taken)
+            lengths[running[values[number]._host()[:, 0]]] = len(taken)
         values.update({memory: values[new] for memory, new in zip(block.memories, block.updates, strict=True)})
     ended.append((running, [values[memory] for memory in block.memories]))
 
