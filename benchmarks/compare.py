@@ -53,10 +53,11 @@ def start(contestant, device):
     )
 
 
-def ask(worker, job):
+def ask(worker, job, rest):
     print(json.dumps(job), file=worker.stdin, flush=True)
     answer = worker.stdout.readline() or sys.exit(f"{worker.args[2]} failed")
-    time.sleep(0.02 if worker.args[2] == "seqkit" else 0.25)  # lets the contestant's spinning threads go to sleep
+    if rest:  # lets the contestant's spinning threads go to sleep
+        time.sleep(0.02 if worker.args[2] == "seqkit" else 0.25)
     return float(answer)
 
 
@@ -70,6 +71,7 @@ def main():
     parser.add_argument("--save", type=Path, help="write the times as JSON, for chart.py")
     args = parser.parse_args()
 
+    on_cpu = args.device == "cpu"
     for cell in args.cells:
         for name in args.workloads:
             verify(cell, workload(name), args.device)
@@ -78,8 +80,8 @@ def main():
         for mode in args.modes:
             ratios = []
             for name in args.workloads:
-                able = [who for who in args.who if ask(workers[who], (cell, mode, workload(name)))]
-                rounds = [{who: ask(workers[who], "time") * 1e3 for who in able} for _ in range(args.rounds)]
+                able = [who for who in args.who if ask(workers[who], (cell, mode, workload(name)), on_cpu)]
+                rounds = [{who: ask(workers[who], "time", on_cpu) * 1e3 for who in able} for _ in range(args.rounds)]
                 best = {who: min(each[who] for each in rounds) for who in able}
                 ratios.append(min([best[who] for who in able[1:]] or best.values()) / best[args.who[0]])
                 results.append({"cell": cell, "mode": mode, "workload": name, "ms": best, "ratio": ratios[-1]})
