@@ -179,7 +179,8 @@ class Differences:
                 return KINK
             doubt = 4 * line.rounding / step
             negligible = doubt <= min(self._tolerance(self._largest), abs(claimed) / 100)
-            if abs(slope - claimed) <= doubt and (negligible or step == line.longest):
+            straight = abs(line.bend(step)) <= abs(slope) + doubt
+            if abs(slope - claimed) <= doubt and straight and (negligible or step == line.longest):
                 within_rounding = Estimate(slope, doubt)
         return within_rounding
 
