@@ -346,17 +346,43 @@ def test_a_subclass_reaches_our_kernels_through_super():
     close(fast(x)[0].values(), plain(rows)[0])
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_draws_the_same_masks(reentrant):
+    (plain, fast), x = both(KINDS["GRU"](num_layers=2, dropout=0.5)), torch.randn(5, 2, 3, requires_grad=True)
+    for module in (plain, fast):
+        torch.manual_seed(1)
+        loss_of(*torch.utils.checkpoint.checkpoint(module, x, use_reentrant=reentrant)).backward()
+    close(fast.weight_hh_l0.grad, plain.weight_hh_l0.grad)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_inference_gives_the_bits_of_training_and_leaves_it_working(context):
+    module, x = accelerate(KINDS["projected"](num_layers=3)), FORMS["packed"](torch.randn(12, 3))
+    with context():
+        y, last = module(x)
+    assert not y.data.requires_grad
+    close(recorded := module(x), (y, last), rtol=0, atol=0)
+    loss_of(*recorded).backward()
+    assert all(each.grad.any() for each in module.parameters())
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_compiling_tracing_and_exporting():
+def test_tracing_and_exporting_record_pytorchs_operator():
     (plain, fast), x, other = both(KINDS["GRU"]()), torch.randn(5, 2, 3), torch.randn(5, 2, 3)
-    close(torch.compile(fast, backend="eager")(x), plain(x))
     close(torch.jit.trace(fast, x)(other), plain(other))
     close(torch.export.export(fast, (x,)).module()(other), plain(other))
 
 
+def test_the_compiler_steps_around_it():
+    (plain, fast), x, graphs = both(KINDS["GRU"]()), torch.randn(5, 2, 3), []
+    compiled = torch.compile(lambda x: fast(x.sin())[0].cos(), backend=lambda graph, _: graphs.append(graph) or graph)
+    close(compiled(x), plain(x.sin())[0].cos())
+    assert [node.target for graph in graphs for node in graph.graph.nodes if "call" in node.op] == ["sin", "cos"]
+
+
 def test_from_torch_takes_an_accelerated_module():
     module, x = accelerate(KINDS["LSTM"]()), torch.randn(5, 3)
-    close(from_torch(module)(sk.LoDTensor(x, [5])).numpy(), module(x)[0].detach().numpy())
+    close(np.array(from_torch(module)(sk.LoDTensor(x, [5]))), module(x)[0].detach().numpy())
 
 
 @pytest.mark.parametrize("options", [{}, {"strict": False}, {"assign": True}], ids=str)
@@ -395,6 +421,8 @@ def test_mistakes_are_named():
         module(torch.ones(5, 2, 7))
     with pytest.raises(ValueError, match="two or three axes"):
         module(torch.ones(3))
+    with pytest.raises(TypeError, match="not a ndarray"):
+        module(np.ones((5, 3)))
     with pytest.raises(TypeError, match="Linear neither is nor holds"):
         accelerate(torch.nn.Linear(1, 1))
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):

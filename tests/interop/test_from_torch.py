@@ -173,7 +173,7 @@ def test_what_the_ragged_forms_cannot_hold(rng):
 
 def test_a_single_packed_sequence_is_copied_like_several():
     packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3, 2)])
-    x = from_packed(packed)
+    x = sk.interop.from_packed(packed)
     packed.data.zero_()
-    to_packed(x).data.zero_()
+    sk.interop.to_packed(x).data.zero_()
     assert (x.numpy() == 1).all()

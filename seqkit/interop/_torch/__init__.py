@@ -38,7 +38,7 @@ def accelerate(module: _Module) -> _Module:
     """Make a `torch.nn.LSTM`, `GRU` or `RNN`, or each one within a model, run on seqkit's kernels. Returns `module`.
 
     It changes in place: it stays an instance of its class, keeps its parameters and hooks, and reads its weights at
-    each call. It is called as before, and also takes jagged tensors.
+    each call. It is called as before, with states `[layers * directions, N, H]`, and also takes jagged tensors.
     """
     require("accelerate", "torch", "torch")
     from .accelerated import accelerate_within

@@ -19,8 +19,7 @@ class Accelerated(torch.nn.RNNBase):
     def forward(self, input: Tensor | PackedSequence, hx: State | None = None) -> tuple[Any, State]:
         if torch.jit.is_tracing() or torch.compiler.is_exporting():  # a graph can hold only PyTorch's own operator
             return super().forward(input, hx)
-        call = torch.compiler.disable(run) if torch.compiler.is_compiling() else run
-        return call(self, self.all_weights, input, hx)
+        return run(self, self.all_weights, input, hx)
 
     def flatten_parameters(self) -> None:
         """Models call this for cuDNN's sake, which would copy the weights. There is nothing to do."""

@@ -37,6 +37,8 @@ def _batch_of(x: Tensor | PackedSequence, batch_first: bool) -> _Batch:
         data, form = undress(PackedSequence(x.data, x.batch_sizes))
         form = form._replace(dress=lambda y: PackedSequence(y, *x[1:]))
         return _Batch(Rows(data, form), form.lod.levels[0].count, True, False, x.sorted_indices, x.unsorted_indices)
+    if not isinstance(x, Tensor):
+        raise bad_type(f"a recurrent module takes a torch.Tensor or a PackedSequence, not a {type(x).__name__}.")
     if x.is_nested:
         return _Batch(undress(x), x.shape[0])
     if x.ndim not in (2, 3):
@@ -101,6 +103,7 @@ def _mask(batch: _Batch, x: Rows, width: int, p: float) -> Rows:
     return Rows(mask, x.form)
 
 
+@torch.compiler.disable  # always: it runs a recurrent module's forward uncompiled, and then compiles what that calls
 def run(
     module: RNNBase, all_weights: Sequence[Sequence[Tensor]], input: Tensor | PackedSequence, hx: State | None
 ) -> tuple[Any, State]:
