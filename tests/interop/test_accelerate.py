@@ -373,11 +373,17 @@ def test_tracing_and_exporting_record_pytorchs_operator():
     close(torch.export.export(fast, (x,)).module()(other), plain(other))
 
 
-def test_the_compiler_steps_around_it():
-    (plain, fast), x, graphs = both(KINDS["GRU"]()), torch.randn(5, 2, 3), []
-    compiled = torch.compile(lambda x: fast(x.sin())[0].cos(), backend=lambda graph, _: graphs.append(graph) or graph)
-    close(compiled(x), plain(x.sin())[0].cos())
-    assert [node.target for graph in graphs for node in graph.graph.nodes if "call" in node.op] == ["sin", "cos"]
+def test_the_compiler_steps_around_it_as_around_pytorchs():
+    def compiled(module, x):
+        graphs = []
+        torch.compiler.reset()
+        y = torch.compile(lambda: module(x.sin())[0].cos(), backend=lambda graph, _: graphs.append(graph) or graph)()
+        return y, [node.target for graph in graphs for node in graph.graph.nodes if "call" in node.op]
+
+    x = torch.randn(5, 2, 3)
+    (expected, their_ops), (y, our_ops) = (compiled(module, x) for module in both(KINDS["GRU"]()))
+    close(y, expected)
+    assert our_ops == their_ops
 
 
 def test_from_torch_takes_an_accelerated_module():
