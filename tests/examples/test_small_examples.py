@@ -7,7 +7,7 @@ def last_number(done):
 
 def test_the_new_cell_is_checked_and_learns(cuda, example):
     done = example("new_cell", "--steps", 300, "--against", cuda)
-    assert "Gradients against central differences" in done.stdout and f"on {cuda}/batch" in done.stdout
+    assert "Gradients against finite differences" in done.stdout and f"on {cuda}/batch" in done.stdout
     assert last_number(done) < 0.1  # always answering 0 gives about 0.6
 
 

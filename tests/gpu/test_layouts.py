@@ -40,7 +40,7 @@ def test_an_lstm_whose_width_fills_no_tile(emulator, layouts, rng):
     assert {(p.held > 0, p.staged > 0, p.held + p.staged < p.terms) for p in products} >= {
         (True, False, False),
         (True, True, True),
-        (True, False, True),
+        (False, False, True),
     }
     assert any(p.depth % 4 for p in products) and any(p.width % 4 for p in products)
     assert {(each.period, each.brought > 0) for each in layouts if each.shares > 1} == {(141, True), (141, False)}

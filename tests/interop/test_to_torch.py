@@ -294,3 +294,18 @@ def test_setting_training_directly_sets_the_layers_mode():
     assert not torch.equal(module(x), x)
     module.training = False
     assert torch.equal(module(x), x)
+
+
+def test_ids_that_change_behind_pytorchs_back_change_no_gradient():
+    module, ids = sk.interop.to_torch(nn.Embedding(3, 2).setup(sk.LoDTensor([0]))), torch.tensor([0, 2])
+    y = module(ids)
+    ids.numpy()[:] = 10**9
+    y.sum().backward()
+    assert next(module.parameters()).grad.tolist() == [[1, 1], [0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("recording", [False, True])
+def test_a_forward_mode_tangent_is_refused_rather_than_dropped(recording):
+    module, forward_ad = sk.interop.accelerate(torch.nn.GRU(2, 3)), torch.autograd.forward_ad
+    with torch.set_grad_enabled(recording), forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        module(forward_ad.make_dual(torch.ones(4, 1, 2), torch.ones(4, 1, 2)))

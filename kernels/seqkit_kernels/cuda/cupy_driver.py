@@ -32,9 +32,12 @@ class CupyDriver:
                 "same kernels slowly, for tests."
             ) from error
         self._cupy, self._id = cupy, cupy.cuda.runtime.getDevice()
-        self._architecture = f"sm_{cupy.cuda.Device().compute_capability}"
-        names = ("MultiProcessorCount", "MaxSharedMemoryPerBlockOptin", "CooperativeLaunch")
-        self.limits = Limits(*(attributes[name] for name in names))
+        capability = int(cupy.cuda.Device().compute_capability)
+        cooperative = (
+            attributes["CooperativeLaunch"] and capability >= 70
+        )  # a team's barrier needs Volta's memory order
+        self._architecture = f"sm_{capability}"
+        self.limits = Limits(attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"], cooperative)
 
     def _check_gpu(self, what: str, number: int) -> None:
         if number != self._id:

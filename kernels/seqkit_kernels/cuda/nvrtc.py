@@ -3,7 +3,11 @@
 CuPy's own RawKernel is not used, since it always flushes subnormal floats: their logarithm would be minus infinity.
 """
 
-_OPTIONS = ("--std=c++17", "--fmad=false")  # only an explicit fma fuses, so inlined copies of a cell round alike
+_OPTIONS = (
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--fmad=false",  # only an explicit fma fuses, so inlined copies of a cell round alike
+)
 
 
 def compile_cubin(text: str, architecture: str, *options: str) -> tuple[bytes, str]:

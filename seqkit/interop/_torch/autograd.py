@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn.utils.rnn import PackedSequence
 
 from ..._core import lod, tape
@@ -40,7 +41,10 @@ class Call:
         with using(recording=self._recording, draw_key=_draw_key):
             result = function(*inputs, **options)
         replaced(result, LoDTensor, lambda y: self._outputs.append((y, self._form_for(y))))
-        tensors = _Node.apply(self, *(rows.tensor for rows, _ in self._inputs)) if self._recording else self._leave()
+        theirs = [rows.tensor for rows, _ in self._inputs]
+        if any(unpack_dual(tensor).tangent is not None for tensor in theirs):  # which no_grad does not switch off
+            raise RuntimeError("seqkit's modules have no forward-mode derivatives, so they cannot take a dual tensor.")
+        tensors = _Node.apply(self, *theirs) if self._recording else self._leave()
         dressed = (form.dress(tensor) for (_, form), tensor in zip(self._outputs, tensors, strict=True))
         return replaced(result, LoDTensor, lambda _: next(dressed))
 

@@ -58,6 +58,8 @@ class Form(NamedTuple):
 
     def enter(self, tensor: Any) -> LoDTensor:
         x = shared(tensor)
+        if self.places is None and x._dtype.kind != "f":  # ids become addresses, and `.data` gets round that guard
+            return x._alias(self.lod, None)
         return x._wrap(x._backend, x._data if self.places is None else _permuted(x, self.places), self.lod)
 
     def leave(self, x: LoDTensor) -> Any:

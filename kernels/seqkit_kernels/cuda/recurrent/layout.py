@@ -150,13 +150,13 @@ class Layout:
         return [n for n in single if self.shares > 1 or self.left(n)[:2] not in self.on_chip]
 
     def _find_a_team(self, whole: dict[int, Product], multiprocessors: int) -> None:
-        """The smallest that has all the weights in registers, unless that is half as large again as they need."""
+        """The smallest that has all the weights in registers; or, once it is half as large again, on chip."""
         words = sum(p.depth * p.width * p.dtype.itemsize // 4 for p in whole.values())
         least = max(_parts(words, _MOST_THREADS * _WEIGHTS_PER_THREAD), 2)
-        most_teams, fewest_teams = (max(multiprocessors // shares, 1) for shares in (least, least * 3 // 2))
-        for teams in range(most_teams, fewest_teams - 1, -1):
+        for teams in range(max(multiprocessors // least, 1), 0, -1):
             self._arrange(whole, multiprocessors // teams)
-            if all(p.held == p.terms for p in self.products.values()):
+            large = teams <= multiprocessors // (least * 3 // 2)
+            if all(p.held == p.terms for p in self.products.values()) or (large and self.resident):
                 break
 
     def _arrange(self, whole: dict[int, Product], shares: int) -> None:

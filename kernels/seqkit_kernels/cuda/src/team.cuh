@@ -64,7 +64,7 @@ struct Team {
 
   // Whether any member has this step.
   INLINE bool advance(i64 step) {
-    if constexpr (MEMBERS == 1) return step < members()->steps;
+    if (MEMBERS == 1) return step < members()->steps;
     while (unfinished && members()[unfinished - 1].steps <= step) --unfinished;
     return unfinished;
   }
