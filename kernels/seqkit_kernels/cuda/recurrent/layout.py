@@ -24,7 +24,8 @@ _TILES = {
     (8, False): [(1, 128), (1, 64)],
     (8, True): [(2, 96), (4, 0)],
 }
-_REGISTERS_PER_PASS = 16  # the compiler keeps each pass's addresses from step to step; the above allows for four passes
+_SHORT_STEP = 5  # sweeps, and two for each product
+_LONG_STEP_REGISTERS = 64  # that a longer step takes from the weights
 
 
 def _parts(size: int, grain: int) -> int:
@@ -111,6 +112,7 @@ class Layout:
             for n, v in enumerate(values)
             if v.op == "product"
         }
+        self.long_step = len(self.sweeps) + 2 * len(whole) > _SHORT_STEP
         self._arrange(whole, shares=1)
         if path == "batch" and limits.cooperative and not self.resident:
             self._find_a_team(whole, limits.multiprocessors)
@@ -171,11 +173,10 @@ class Layout:
         self._choose_threads()
         itemsize = max([p.dtype.itemsize for p in whole.values()], default=4)
         by_rows = self.path == "batch" or any(self.values[n].rows != ONE_ROW for n in whole)
-        passes = len(self.sweeps) + 2 * len(whole) - 1  # a product counts twice
         for self.tall, registers in _TILES[itemsize, by_rows]:
             self.shared_bytes = 0
             self._place_rows()
-            self._place_weights(registers - _REGISTERS_PER_PASS * max(passes - 4, 0))
+            self._place_weights(registers - _LONG_STEP_REGISTERS * self.long_step)
             if self.resident:
                 break
 

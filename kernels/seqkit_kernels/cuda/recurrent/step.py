@@ -15,10 +15,10 @@ _BLOCK_BARRIER, _TEAM_BARRIER = "__syncthreads();", "team.wait();"
 def source(layout: Layout) -> Source:
     """After the loop's own parameters come the program's buffers, their extents, the scratch arrays and exchanges."""
     step = _Step(layout)
-    settings = {"SHARES": layout.shares, "MEMBERS": layout.members, "PERIOD": layout.period, "OWN": layout.own}
+    names = "shares", "members", "period", "own", "tall", "brought", "brought_at", "long_step"
     return assemble(
         ["scalar.cuh", "team.cuh", "product.cuh", "loop.cu"],
-        settings | {"TALL": layout.tall, "BROUGHT": layout.brought, "BROUGHT_AT": layout.brought_at},
+        {name.upper(): getattr(layout, name) for name in names},
         threads=layout.threads,
         shared_bytes=layout.shared_bytes,
         team=layout.shares,

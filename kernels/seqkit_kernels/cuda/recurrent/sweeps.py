@@ -24,9 +24,9 @@ class Sweeps:
         own = self._layout.local(width)
         more, later = f"element < team.seats({step}) * {own}", "element += THREADS"
         return [
-            f"if (const int element = threadIdx.x; {more}) {{"
+            f"if (const int element = thread(); {more}) {{"
             if first_only
-            else f"for (int element = threadIdx.x; {more}; {later}) {{",
+            else f"for (int element = thread(); {more}; {later}) {{",
             f"const Place at = team.seated(element / {own}, {step});",
             f"const int local = element % {own}, column = team.column_of(local);",
             "if (at.running && column >= 0) {",
@@ -68,10 +68,9 @@ class Sweeps:
         in_order = bool(pools) or any(write.add and not buffers[write.place.owner].ragged for write in sweep.writes)
         lanes = WARP if totals else threads if in_order else min(WARP, 1 << (sweep.width - 1).bit_length())
         columns = (
-            f"for (int column = threadIdx.x % {lanes}, local = column; column < {sweep.width}; "
-            f"local = column += {lanes})"
+            f"for (int column = thread() % {lanes}, local = column; column < {sweep.width}; local = column += {lanes})"
         )
-        in_turn, side_by_side = (0, 1), (f"threadIdx.x / {lanes}", threads // lanes)
+        in_turn, side_by_side = (0, 1), (f"thread() / {lanes}", threads // lanes)
         by_seats = in_order or sweep.rows == ONE_ROW
         seats, positions = (side_by_side, in_turn) if by_seats else (in_turn, side_by_side)
         rows = 1 if sweep.rows == ONE_ROW else self._at.run(sweep.rows)[1]
@@ -86,7 +85,7 @@ class Sweeps:
         lines += [f"{columns} {{", *self._column(sweep, {}), "}"]
         for number, value in totals.items():
             lines.append(f"total{number} = across_warp<{value.detail.upper()}>(total{number});")
-            lines.append(f"if (threadIdx.x % WARP == 0) {self._at.value(number)} = total{number};")
+            lines.append(f"if (thread() % WARP == 0) {self._at.value(number)} = total{number};")
         return [*lines, "}", "}"]
 
     def _column(self, sweep: Sweep, early: dict[int, str]) -> list[str]:

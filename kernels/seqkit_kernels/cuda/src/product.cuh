@@ -9,7 +9,7 @@
 template <int N, int MASK, int LEAST, class E> INLINE void add_across_lanes(E* sums) {
   if constexpr (MASK >= LEAST) {
     if constexpr (N == 1) sums[0] += from_lane(sums[0], MASK);
-    const bool upper = threadIdx.x & MASK;
+    const bool upper = thread() & MASK;
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
       const E low = sums[i], high = sums[i + N / 2];
@@ -46,9 +46,9 @@ template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HEL
 #pragma unroll
       for (int round = 0; round < ROUNDS; ++round)
 #pragma unroll
-        for (int term = 0; term < HELD; ++term) held[round][term] = fetch(round * THREADS + threadIdx.x, term);
+        for (int term = 0; term < HELD; ++term) held[round][term] = fetch(round * THREADS + thread(), term);
     }
-    for (int item = threadIdx.x; item < ITEMS; item += THREADS)
+    for (int item = thread(); item < ITEMS; item += THREADS)
       for (int term = 0; term < STAGED; ++term) {
         const Term weights = fetch(item, HELD + term);
 #pragma unroll
@@ -144,7 +144,7 @@ template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HEL
     };
 #pragma unroll AT_ONCE
     for (int round = 0; round < ROUNDS; ++round) {
-      const int item = round * THREADS + threadIdx.x;
+      const int item = round * THREADS + thread();
       E* const slabs = partials + half * THREADS / WARP * TALL * 8;
       if (ITEMS % THREADS == 0 || item < ITEMS) {
         E sums[SUMS] = {};
@@ -157,13 +157,13 @@ template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HEL
           const int row = (turn / LANES + i) / 4, offset = (turn / LANES + i) % 4;
           if (turn % LANES != 0) continue;
           if constexpr (SLABS == 1) put(row, local_of(item) + offset, sums[i]);
-          else slabs[(threadIdx.x / WARP * ROWS + row) * 8 + item % ABREAST * 4 + offset] = sums[i];
+          else slabs[(thread() / WARP * ROWS + row) * 8 + item % ABREAST * 4 + offset] = sums[i];
         }
       }
       if constexpr (SLABS > 1) {
         __syncthreads();
         const int warps = lesser(THREADS, ITEMS - round * THREADS) / WARP;
-        for (int i = threadIdx.x; i < warps / SLABS * ROWS * 8; i += THREADS) {
+        for (int i = thread(); i < warps / SLABS * ROWS * 8; i += THREADS) {
           const int warp = i / (ROWS * 8) * SLABS, within = i % (ROWS * 8);
           E sum = slabs[warp * ROWS * 8 + within];
 #pragma unroll
@@ -200,7 +200,7 @@ template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HEL
         const int rows = lesser(count - first, BROUGHT);
         if (first) __syncthreads();
 #pragma unroll 4
-        for (int i = threadIdx.x; i < rows * QUADS; i += THREADS)
+        for (int i = thread(); i < rows * QUADS; i += THREADS)
           shared_at<Quad<E>>(BROUGHT_AT)[i] = ((const Quad<E>*)left)[first * QUADS + i];
         __syncthreads();
         multiply<4 * QUADS, true>(shared_at<E>(BROUGHT_AT), rows,

@@ -8,6 +8,16 @@ struct FirstStep {
 };
 #define FIRST_STEP FirstStep()
 
+// The compiler keeps whatever follows from a thread's index in registers from step to step. That suits a short step; a
+// long one would run out of them, so there the index is read in a way that the compiler must repeat.
+INLINE u32 thread() {
+  u32 index = threadIdx.x;
+#ifdef __CUDA_ARCH__
+  if constexpr (LONG_STEP) asm volatile("" : "+r"(index));
+#endif
+  return index;
+}
+
 INLINE int share() { return blockIdx.x % SHARES; }
 
 // A block has `mine` columns of every `period`, and counts them from 0. Which column is `local`? Negative for none.
@@ -31,7 +41,7 @@ struct alignas(16) Member {
 // A block's writes before it counts itself in are seen by every block that then finds the count complete.
 INLINE void count_in_and_wait(i64* counter, i64 complete) {
   __syncthreads();
-  if (threadIdx.x == 0) {
+  if (thread() == 0) {
     asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(counter) : "memory");
     for (i64 seen = 0; seen < complete;)
       asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(counter) : "memory");
@@ -55,9 +65,9 @@ struct Team {
   INLINE void gather(const i64* __restrict__ schedule, i64 count, i64 rank) {
     unfinished = size = MEMBERS == 1 ? 1 : lesser((count - rank + teams() - 1) / teams(), i64(MEMBERS));
     __syncthreads();
-    if (threadIdx.x < size) {
-      const i64 sequence = schedule[rank + threadIdx.x * teams()], *offsets = schedule + count + sequence;
-      members()[threadIdx.x] = {reverse ? offsets[1] - 1 : offsets[0], offsets[1] - offsets[0], sequence};
+    if (thread() < size) {
+      const i64 sequence = schedule[rank + thread() * teams()], *offsets = schedule + count + sequence;
+      members()[thread()] = {reverse ? offsets[1] - 1 : offsets[0], offsets[1] - offsets[0], sequence};
     }
     __syncthreads();
   }
@@ -70,8 +80,8 @@ struct Team {
   }
 
   INLINE void end_stopped(const bool* stopped, i64 step) const {
-    if (threadIdx.x >= running()) return;
-    Member& member = members()[threadIdx.x];
+    if (thread() >= running()) return;
+    Member& member = members()[thread()];
     if (step < member.steps && stopped[member.sequence]) member.steps = step + 1;
   }
 
