@@ -131,6 +131,9 @@ class Backend(Protocol):
     def outer(self, x: Array, y: Array, fast: bool = False) -> Array:
         """`x.T @ y`: a weight gradient, which need only repeat from run to run."""
 
+    def outer_and_sum(self, x: Array, y: Array, fast: bool = False) -> tuple[Array, Array]:
+        """`x.T @ y`, and the sum of the rows of `y` as one row: the gradients of a weight and of its bias."""
+
     def unfold(self, x: Array, windows: Windows, fill: float) -> Array:
         """`[rows, taps, windows]` from `[rows, pixels]`, with `fill` outside the image."""
 

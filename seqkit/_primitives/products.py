@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from seqkit_kernels.backend import Array, Backend
+from seqkit_kernels.backend import Array, Backend, Shape
 
 from .._core.errors import bad_value
 from .._core.mode import mode
@@ -54,6 +54,10 @@ class MatMul(Op):
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         x, weight = saved.kept
         dx = apply(MatMul(not self.transposed), dy, weight) if saved.wanted[0] else None
+        if len(saved.wanted) == 3 and all(saved.wanted[1:]) and not self.transposed:
+            bias = saved.shapes[2]
+            if math.prod(bias[:-1]) == 1:
+                return [dx, *apply(OuterAndSum(bias), x, dy)]
         dweight = apply(Outer(), *((dy, x) if self.transposed else (x, dy))) if saved.wanted[1] else None
         return [dx, dweight, *(sum_to(dy, shape) if saved.wanted[2] else None for shape in saved.shapes[2:])]
 
@@ -69,6 +73,21 @@ class Outer(Op):
 
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor, y: LoDTensor) -> Array:
         return kernels.outer(as_matrix(x), as_matrix(y), mode.fast)
+
+
+@dataclass(frozen=True)
+class OuterAndSum(Op):
+    """`Outer`, and the sum of the rows of `y` in the shape of a bias, from one pass over `y`."""
+
+    bias: Shape
+    differentiable = False
+
+    def infer(self, x: LoDTensor, y: LoDTensor) -> list[Spec]:
+        return [Spec((x._shape[-1], y._shape[-1]), x._dtype), Spec(self.bias, x._dtype)]
+
+    def forward(self, kernels: Backend, out: list[Spec], x: LoDTensor, y: LoDTensor) -> list[Array]:
+        product, total = kernels.outer_and_sum(as_matrix(x), as_matrix(y), mode.fast)
+        return [product, total.reshape(self.bias)]
 
 
 _MATMUL = MatMul()

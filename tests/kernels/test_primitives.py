@@ -32,7 +32,7 @@ class OnHostArrays:
         return self.backend.from_host(x) if type(x) is np.ndarray else x  # a packed matrix is a subclass
 
     def down(self, x):
-        return list(map(self.down, x)) if isinstance(x, list) else self.backend.to_host(x)
+        return list(map(self.down, x)) if isinstance(x, list | tuple) else self.backend.to_host(x)
 
     def pack(self, matrix, transposed):
         return self.backend.pack(self.up(matrix), transposed)
@@ -94,6 +94,9 @@ def test_outer(kernels, rng, dtype):
         for depth, rows in [(1, 1), (5, 7), (128, 64), (129, 193), (300, 401)]:
             x, y = whole_numbers(rng, (depth, rows), dtype), whole_numbers(rng, (depth, width), dtype)
             np.testing.assert_array_equal(kernels.outer(x, y), x.T @ y)
+            product, total = kernels.outer_and_sum(x, y)
+            np.testing.assert_array_equal(product, x.T @ y)
+            np.testing.assert_array_equal(total, y.sum(0, keepdims=True))
 
 
 def test_map_broadcasts(kernels, rng, dtype):

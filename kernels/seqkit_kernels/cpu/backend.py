@@ -28,7 +28,7 @@ class CpuBackend:
     broadcast = staticmethod(pointwise.broadcast)
     map = staticmethod(pointwise.apply_formula)
     pack = staticmethod(matmul.pack)
-    outer = staticmethod(outer.outer)
+    outer, outer_and_sum = staticmethod(outer.outer), staticmethod(outer.outer_and_sum)
     reduce = staticmethod(reduce.reduce)
     matmul = staticmethod(matmul.matmul)
     softmax = staticmethod(softmax.softmax)

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from ..sums import sum_in_parts
-from . import jobs, memory, pointwise, threads
+from . import jobs, memory, pointwise, reduce, threads
 from .codegen.code import Code
 from .codegen.jit import kernel
 from .codegen.target import Target, host_target
@@ -27,13 +27,15 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
     pack_block, pack_strips = (generate_packing(module, target, dtype, width) for width in (panel, strip))
 
     with Code(module, target, "outer", 3) as code:
-        row_parts, column_parts, start, stop, rows, width = code.words(code.args[0], 6)
-        x, y, out, scratch = code.arrays(code.args[0], 4, 6)
+        row_parts, column_parts, start, stop, rows, width, with_sums = code.words(code.args[0], 7)
+        x, y, out, scratch = code.arrays(code.args[0], 4, 7)
         top, height = even_part(rows, code.args[1] // column_parts, row_parts, strip)
         first, columns = even_part(width, code.args[1] % column_parts, column_parts, panel)
         packed_x = scratch + code.args[2] * (CHAIN * (_ROWS + _COLUMNS) * size)
         packed_y = packed_x + CHAIN * _ROWS * size
         lefts, outs = code.stack(_ROWS), code.stack(_ROWS)
+        code.store(code.constant(1, dtype), one := code.stack(1))
+        ones, sums = code.record(one), code.record(out + (rows * width + first) * size)
         with jobs.long_range(code, start, stop, CHAIN) as k:
             block = (stop - k).at_most(CHAIN)
             code.call(pack_strips, x + (k * rows + top) * size, rows, 1, block, height, packed_x)
@@ -46,22 +48,36 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
             next_x = x + (later * rows + top) * size, rows * size, more.choose(height * size, 0)
             tables, wanted = (lefts, (k > start).choose(outs, 0), outs), code.record(*next_y, *next_x)
             code.call(product, height, *tables, strip, packed_y, block, 0, columns, 0, wanted)
+            with code.when((with_sums > 0) & top.equals(0)):
+                code.call(product, 1, ones, (k > start).choose(sums, 0), sums, 0, packed_y, block, 0, columns, 0, 0)
 
 
-def _sum_of_rows(x: np.ndarray, y: np.ndarray, start: int, stop: int) -> np.ndarray:
+def _sum_of_rows(x: np.ndarray, y: np.ndarray, with_sums: bool, start: int, stop: int) -> np.ndarray:
+    """`with_sums` adds a last row, as if `x` had a column of ones."""
     rows, width, pool = x.shape[1], y.shape[1], threads.pool()
-    out, scratch = memory.empty((rows, width), x.dtype), memory.empty((pool.size, CHAIN, _ROWS + _COLUMNS), x.dtype)
+    out = memory.empty((rows + with_sums, width), x.dtype)
+    scratch = memory.empty((pool.size, CHAIN, _ROWS + _COLUMNS), x.dtype)
     work, panels = (stop - start) * rows * width, width // host_target().panel(x.dtype)
     row_parts, helpers = -(-rows // _ROWS), threads.share(work, WORK_PER_THREAD)
     column_parts = count_column_parts(panels, -(-width // _COLUMNS), row_parts, helpers)
-    words = row_parts, column_parts, start, stop, rows, width
+    words = row_parts, column_parts, start, stop, rows, width, with_sums
     pool.run(kernel("outer", _generate, x.dtype), row_parts * column_parts, words, (x, y, out, scratch), work)
     return out
 
 
-def outer(x: np.ndarray, y: np.ndarray, fast: bool = False) -> np.ndarray:
-    if x.size == 0 or y.size == 0:
-        return np.zeros((x.shape[1], y.shape[1]), x.dtype)
+def _over_all_rows(x: np.ndarray, y: np.ndarray, with_sums: bool) -> np.ndarray:
     if len(x) <= _PART:
-        return _sum_of_rows(x, y, 0, len(x))
-    return sum_in_parts(pointwise.apply_formula, partial(_sum_of_rows, x, y), len(x), _PART)
+        return _sum_of_rows(x, y, with_sums, 0, len(x))
+    return sum_in_parts(pointwise.apply_formula, partial(_sum_of_rows, x, y, with_sums), len(x), _PART)
+
+
+def outer(x: np.ndarray, y: np.ndarray, fast: bool = False) -> np.ndarray:
+    return _over_all_rows(x, y, False) if x.size and y.size else np.zeros((x.shape[1], y.shape[1]), x.dtype)
+
+
+def outer_and_sum(x: np.ndarray, y: np.ndarray, fast: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The sum is taken while each block of `y` is in the cache for the product."""
+    if not (x.size and y.size):
+        return outer(x, y), reduce.reduce("sum", y[None])
+    both = _over_all_rows(x, y, True)
+    return both[:-1], both[-1:]

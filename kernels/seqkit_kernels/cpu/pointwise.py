@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from ..backend import Shape
-from ..formula import Formula
+from ..formula import IDENTITY, Formula
 from . import memory, threads
 from .codegen.code import Code, Lanes
 from .codegen.formulas import emit
@@ -86,6 +86,8 @@ def _layout(shape: Shape, *operands: Shape) -> list[int] | None:
 
 
 def broadcast(x: np.ndarray, shape: Shape) -> np.ndarray:
+    if x.size >= 4 * _ELEMENTS_PER_THREAD and x.shape == shape and x.flags.c_contiguous:  # worth several threads
+        return apply_formula(IDENTITY, [x], shape)[0]
     out = memory.empty(shape, x.dtype)
     out[...] = x
     return out

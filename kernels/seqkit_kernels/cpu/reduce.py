@@ -4,7 +4,7 @@ import numpy as np
 from llvmlite import ir
 
 from ..formula import COMBINE, FLOAT64, total_dtype
-from . import memory, threads
+from . import memory, pointwise, threads
 from .codegen.code import Code, Lanes
 from .codegen.formulas import RowReduction, emit
 from .codegen.jit import kernel
@@ -78,6 +78,8 @@ def reduce(kind: str, x: np.ndarray) -> np.ndarray:
     dtype = FLOAT64 if kind == "norm" else x.dtype
     if x.size == 0:
         return np.zeros((outer, inner), dtype)
+    if inner != 1 and n == 1:
+        return pointwise.broadcast(x.reshape(outer, inner), (outer, inner))
     if inner != 1:
         return pool(kind, x.reshape(outer * n, inner), np.arange(outer + 1, dtype=np.int64) * n)
     out, tasks = memory.empty((outer, 1), dtype), min(outer, threads.share(x.size, _ELEMENTS_PER_THREAD))

@@ -38,6 +38,9 @@ class CudaBackend:
         x.bounds = None
         return self.device.driver.to_dlpack(x if x.shape else self.broadcast(x, ()))
 
+    def outer_and_sum(self, x: DeviceArray, y: DeviceArray, fast: bool = False) -> tuple[DeviceArray, DeviceArray]:
+        return self.outer(x, y, fast), self.reduce("sum", y.reshape(1, *y.shape))
+
     def broadcast(self, x: DeviceArray, shape: Shape) -> DeviceArray:
         out = pointwise.copy(self.device, pointwise.whole(x, len(shape)), shape)
         out.bounds = None  # a loop's memories start as broadcasts, and are then written to

@@ -16,7 +16,7 @@ from ..._core.op import Saved
 from ..._core.tensor import LoDTensor
 from ..._primitives import dense
 from ..._primitives.indexing import ScatterAdd
-from ..._primitives.products import MatMul, Outer
+from ..._primitives.products import MatMul, Outer, OuterAndSum
 from ..graph import Block, Node, Total, Values, evaluate, inputs_of, needed_for, unique
 from ..trace import Symbol, Trace, numbers
 
@@ -125,7 +125,7 @@ def _split_tail(
     """
     carried = [*updates, *(total.value for total in totals.values())]
     nodes = needed_for(trace.nodes, carried + [number for number in gradients if number is not None])
-    stored = set(inputs_of(node for node in nodes if isinstance(node.op, Outer)))
+    stored = set(inputs_of(node for node in nodes if isinstance(node.op, Outer | OuterAndSum)))
     terms = [node.inputs[0] for node in nodes if isinstance(node.op, dense.SumRows) and node.inputs[0] not in stored]
     ragged = [number for node in nodes for number in node.outputs if trace.specs[number].lod]
     needed = set(needed_for(nodes, carried + terms + ragged))
@@ -138,7 +138,11 @@ def _split_tail(
             total = trace.symbol(trace.specs[node.inputs[0]]._replace(lod=None))._number
             totals[total] = Total(node.inputs[0], None)
             node = node._replace(inputs=(total,))
-        if sunk or isinstance(node.op, dense.SumRows | Outer | ScatterAdd) or not late.isdisjoint(node.inputs):
+        if (
+            sunk
+            or isinstance(node.op, dense.SumRows | Outer | OuterAndSum | ScatterAdd)
+            or not late.isdisjoint(node.inputs)
+        ):
             late.update(node.outputs)
             tail.append(node)
         else:
