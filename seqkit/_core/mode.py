@@ -1,6 +1,7 @@
 """Settings that last for a `with` block, separately in each thread."""
 
 import io
+import sys
 import threading
 from collections.abc import Callable
 from functools import wraps
@@ -94,6 +95,24 @@ class using:
                 own = {name: now for name, now in inside.items() if name in self._settings or now is not outside[name]}
 
         return resume
+
+
+class Tracing(io.IOBase):
+    """A `with` block that makes `begin()` the current trace. `end(failed)` is called once the earlier one is back.
+
+    It is a file for the sake of that `__exit__`, which gets so far without running any Python code.
+    """
+
+    closed = True  # or its finaliser would call `close` again
+
+    def __init__(self, begin: Callable[[], Any], end: Callable[[bool], None]) -> None:
+        self._begin, self._end = begin, end
+
+    def __enter__(self) -> None:  # type: ignore[override]
+        trace, end, handled = self._begin(), self._end, sys.exception()
+        restoration = map(dict.update, [vars(mode)], [{"trace": mode.trace}])
+        vars(self)["close"] = map(lambda _: end(sys.exception() is not handled), restoration).__next__  # noqa: C417
+        mode.trace = trace
 
 
 def no_grad() -> using:

@@ -26,7 +26,7 @@ class Parameter(LoDTensor):
     """A floating-point tensor, of the shape of `data` and with no LoD, that owns its storage and requires a gradient.
 
     Its values change only through `assign` and optimisers, which replace the storage and never write into it.
-    An array from `numpy()` is therefore a snapshot, and the packed copies that products read can be cached.
+    The packed copies that products read can therefore be cached, and `numpy()` gives a snapshot.
     The exception is a layer given to `sk.interop.to_torch`, whose parameters live in PyTorch's memory from then on.
     """
 
@@ -37,7 +37,7 @@ class Parameter(LoDTensor):
     _version: int
 
     def __init__(self, data: Any, *, requires_grad: bool = True, device: str | None = None) -> None:
-        array = np.array(host.as_array(data), order="C")
+        array = np.array(data._host() if isinstance(data, LoDTensor) else host.as_array(data), order="C")
         if array.dtype.kind != "f":
             raise bad_type(f"Parameter: the values must be float32 or float64, not {array.dtype}.")
         super().__init__(read_only(array), requires_grad=requires_grad, device=device)
@@ -58,8 +58,8 @@ class Parameter(LoDTensor):
         self._values = values
 
     def numpy(self) -> np.ndarray:
-        """The current values, read-only."""
-        return read_only(self._host())
+        """A read-only copy of the current values, which is made once for as long as they last."""
+        return read_only(super().numpy())
 
     def assign(self, values: Any) -> None:
         """Replace the values with a copy of an array or tensor of the same shape."""
@@ -89,7 +89,7 @@ class Parameter(LoDTensor):
 
     def _convert(self, backend: Backend, dtype: np.dtype) -> None:
         if (backend, dtype) != (self._backend, self._dtype):
-            gradient, values, self._lender = self.grad, backend.from_host(self.numpy().astype(dtype)), None
+            gradient, values, self._lender = self.grad, backend.from_host(self._host().astype(dtype)), None
             self._replace(values)
             self._backend = backend
             self.grad = gradient
@@ -101,7 +101,7 @@ class Parameter(LoDTensor):
         return packings[transposed]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (type(self), self.numpy(), self.requires_grad, self.device)
+        return _restore, (type(self), self._host(), self.requires_grad, self.device)
 
 
 class Statistic(Parameter):

@@ -70,7 +70,7 @@ def snapshot(backend: Backend, data: Array) -> Snapshot:
     place = data.ctypes.data if isinstance(data, np.ndarray) else id(data)
     key = backend, place, data.shape, data.dtype
     latest = _latest.get(key)
-    if latest is None or not _same_bits(backend, latest.data, data):
+    if latest is None or not same_bits(backend, latest.data, data):
         latest = _latest[key] = Snapshot(backend, data)
     return latest
 
@@ -80,6 +80,6 @@ def forget_snapshots() -> None:
     _latest.clear()
 
 
-def _same_bits(backend: Backend, a: Array, b: Array) -> bool:
+def same_bits(backend: Backend, a: Array, b: Array) -> bool:
     ours, theirs = (backend.to_native(x).reshape(-1).view(f"u{x.dtype.itemsize}") for x in (a, b))
     return bool((ours[:_GLANCE] == theirs[:_GLANCE]).all() and (ours == theirs).all())

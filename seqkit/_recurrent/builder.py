@@ -85,7 +85,7 @@ class Builder(Trace):
                 f"{who} takes LoDTensors, not {type(y).__name__}. Pass outputs as separate arguments, and give each "
                 "part of a state such as (h, c) a memory of its own."
             )
-        symbol = self.adopt(y)
+        symbol = self.adopt(self.as_now(y))
         if has_rows(symbol):
             return symbol
         if y.shape[:1] != (1,):

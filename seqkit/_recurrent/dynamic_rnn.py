@@ -1,8 +1,8 @@
 """The public face of the engine."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from numbers import Real
 from typing import Any
 
@@ -15,7 +15,7 @@ from .._core import lod
 from .._core.arguments import whole_number
 from .._core.devices import backend_for
 from .._core.errors import bad_type, bad_value
-from .._core.mode import mode, no_grad
+from .._core.mode import Tracing, mode, no_grad, using
 from .._core.op import apply, widened
 from .._core.tensor import LoDTensor, constant, has_rows, zero
 from .._primitives import dense, random, rules
@@ -66,9 +66,11 @@ class DynamicRNN:
     def path(self, path: str) -> None:
         self._path = checked_path("DynamicRNN", path)
 
-    @contextmanager
-    def block(self) -> Iterator[None]:
+    def block(self) -> AbstractContextManager[None]:
         """The body of this `with` statement is one step."""
+        return Tracing(self._begin, self._end)
+
+    def _begin(self) -> Builder:
         if self._builder is not None or self._traced is not None:
             raise bad_value("DynamicRNN.block: a DynamicRNN has one block; make a new DynamicRNN for each batch.")
         backend = backend_for("cpu") if mode.trace is None else mode.trace.backend
@@ -79,19 +81,23 @@ class DynamicRNN:
         self._fills: dict[int, LoDTensor] = {}  # by memory, the tensors given as `value`
         self._outputs: list[Symbol] = []
         self._records: list[tuple[LoDTensor, Symbol]] = []
+        return builder
+
+    def _end(self, failed: bool) -> None:
+        builder, self._builder = self._builder, None
+        assert builder is not None
         try:
-            mode.trace = builder
-            yield
+            if failed:
+                return
             self._check_complete(builder)
-            traced = builder.finish(self._outputs + [symbol for _, symbol in self._records])
-            mode.trace = builder.parent
+            with using(trace=builder):
+                traced = builder.finish(self._outputs + [symbol for _, symbol in self._records])
             self._memories, self._recording = builder.memories, builder.recording
             for index, value in self._fills.items():
                 self._inits[index] = _filled(self._memories[index], value, self._batch_inputs()[0])
             self._keys = [random.outermost_keys(self._batch_inputs()[0])] if traced.keyed else []
             self._traced, self._versions = traced, [x._version for x in traced.captures]
         finally:
-            mode.trace, self._builder = builder.parent, None
             builder.release()
 
     def step_input(self, x: LoDTensor) -> LoDTensor:
@@ -104,7 +110,7 @@ class DynamicRNN:
                 "DynamicRNN.step_input: this tensor has no LoD to step through. "
                 "Make it with sk.LoDTensor(data, lengths), or use static_input() if it has one row per sequence."
             )
-        self._declare(self._steps, x)
+        self._declare(self._steps, builder.as_now(x, large=True))
         return builder.step(x)
 
     def static_input(self, x: LoDTensor) -> LoDTensor:
@@ -113,7 +119,7 @@ class DynamicRNN:
         `x` has one outermost sequence, of any length, or else one row, for each sequence of the batch.
         """
         builder, x = self._inside("static_input"), self._from_outside("static_input", x)
-        self._declare(self._statics, x)
+        self._declare(self._statics, builder.as_now(x, large=True))
         return builder.static(x)
 
     def memory(
@@ -146,12 +152,12 @@ class DynamicRNN:
             dtype = next((x.dtype for x in self._steps if x.dtype.kind == "f"), mode.float)
             init = zero(dtype, builder.backend)
             if not isinstance(value, Real):
-                self._fills[len(self._inits)] = _one_row(value, row_shape)
+                self._fills[len(self._inits)] = builder.as_now(_one_row(value, row_shape))
             elif str(float(value)) != "0.0":
                 init = constant(float(value), dtype, init)
             self._inits.append(init)
             return builder.memory(row_shape, dtype)
-        self._declare(self._inits, init)
+        self._declare(self._inits, builder.as_now(init))
         return builder.memory(row_shape, init.dtype)
 
     def update_memory(self, old: LoDTensor, new: LoDTensor) -> None:

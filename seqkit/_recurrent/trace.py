@@ -11,8 +11,10 @@ from seqkit_kernels.backend import Backend
 from .._core.errors import bad_value
 from .._core.mode import mode
 from .._core.op import Op, Spec, spec_of
+from .._core.sharing import same_bits
 from .._core.tensor import LoDTensor, has_rows
 from .._primitives.dense import Detach
+from .._primitives.indexing import Gather
 from .._primitives.rules import show
 from .graph import Node
 
@@ -62,6 +64,7 @@ class Trace:
         self.captures: dict[int, tuple[LoDTensor, Symbol]] = {}  # by the id() of the tensor
         self.versions: list[int | None] = []  # of each capture, at its first use
         self._first_with_lod: dict[Any, Symbol] = {}
+        self._copies: dict[int, tuple[LoDTensor, LoDTensor]] = {}  # by id(), a tensor and its latest copy
 
     def symbol(self, spec: Spec) -> Symbol:
         if (number := len(self.specs)) == self.most_values:
@@ -81,6 +84,21 @@ class Trace:
             if x._trace is self:
                 return self
         return self.parent and self.parent.owner(inputs)
+
+    def as_now(self, x: LoDTensor, large: bool = False) -> LoDTensor:
+        """`x` with the values that it has now, since the loop runs later and users may refill its array meanwhile.
+
+        Inference does not copy what is `large`: a batch, or a table of which a step reads a few rows.
+        """
+        if x._trace or x._version is not None or (large and not self.recording):
+            return x
+        if not x._memory.outside:
+            x._memory.guarded |= self.recording
+            return x
+        known = self._copies.get(id(x))
+        if known is None or not same_bits(x._backend, known[1]._data, x._data):
+            known = self._copies[id(x)] = x, x._for_backward()
+        return known[1]
 
     def adopt(self, x: LoDTensor) -> Symbol:
         """`x` if it is one of this trace's symbols; otherwise a symbol for it that all rows share."""
@@ -104,7 +122,7 @@ class Trace:
     def record(self, op: Op, inputs: Sequence[Any]) -> Any:
         symbols = []
         for x in inputs:
-            symbols.append(x if x._trace is self else self.adopt(x))
+            symbols.append(x if x._trace is self else self.adopt(self.as_now(x, large=type(op) is Gather)))
         if self.recording and not mode.recording:  # under no_grad() inside the block
             symbols = [self._append(Detach(), [x]) for x in symbols]
         for i in op.structure_only:
@@ -130,7 +148,7 @@ class Trace:
 
     def release(self) -> None:
         """Drop the references to symbols, which point back here, so that no cycle keeps tensors alive."""
-        self.captures, self._first_with_lod = {}, {}
+        self.captures, self._first_with_lod, self._copies = {}, {}, {}
 
 
 def numbers(symbols: Sequence[Any]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from seqkit_kernels import formula as f
 from seqkit_kernels.formula import INT64
 
 from .._core.arguments import token_list, whole_number
@@ -13,13 +14,17 @@ from .._core.tensor import LoDTensor, has_rows
 from .._primitives import dense, rules
 from .._primitives.alignment import CrfLoss, CtcLoss, EditDistance, Viterbi
 from .._primitives.composite import composite
-from .._primitives.dense import as_tensor, as_tensors
+from .._primitives.dense import Map, as_tensor, as_tensors
 from .._primitives.indexing import checked_ids
 from .._primitives.sequence import lengths, require_lod, require_paired, token_column
 from ._context import neighbours
 from ._lengths import keep_rows, sequence_erase
 from ._pointwise import maximum, where
 from ._reduce import argmax, log_softmax, max
+
+_keep_impossible = Map(  # `log_softmax` makes NaN of a row that is all minus infinity
+    "ctc_loss", lambda log_p, x: f.select(f.equal(x, -math.inf), x, log_p), lambda dy, y, log_p, x: dy, None
+)
 
 
 def _scores(who: str, name: str, x: LoDTensor) -> LoDTensor:
@@ -89,7 +94,8 @@ def ctc_loss(logits: LoDTensor, label: LoDTensor, blank: int = 0, zero_infinity:
     """`[N, 1]`: `-log` of the probability that `softmax(logits [T, K])` spells `label`, once repeats are merged and
     blanks removed. `label` is `[U]` or `[U, 1]`, with lengths of its own and no blanks.
 
-    A label that cannot fit in its frames has an infinite loss, or 0 with `zero_infinity`, and zero gradient.
+    A label that cannot fit in its frames, or that scores of minus infinity rule out, has an infinite loss, or 0 with
+    `zero_infinity`, and zero gradient.
     """
     logits, label = as_tensors("ctc_loss", logits, label)
     logits = _scores("ctc_loss", "logits", logits)
@@ -103,7 +109,7 @@ def _ctc(logits: LoDTensor, label: LoDTensor, blank: int) -> LoDTensor:
     require_paired("ctc_loss", logits, label)
     if label._backend.contains(label._data, blank):
         raise bad_value(f"ctc_loss: the label holds {blank}, which is the blank. Renumber the tokens, or pass blank=.")
-    return apply(CtcLoss(blank), log_softmax(logits), label)
+    return apply(CtcLoss(blank), _keep_impossible(log_softmax(logits), logits), label)
 
 
 def ctc_greedy_decoder(x: LoDTensor, blank: int = 0) -> LoDTensor:

@@ -22,7 +22,7 @@ from ._indexing import getitem
 from ._matmul import matmul
 
 _Binary = Callable[[Any, Any], LoDTensor]
-_OPERANDS = (LoDTensor, int, float, np.ndarray, np.generic, list, tuple)
+_OPERANDS = (LoDTensor, int, float, list, tuple)
 
 
 def _power(base: Any, exponent: Any) -> LoDTensor:
@@ -40,7 +40,7 @@ def _without_gradient(name: str, function: Callable[[Any, Any], Any]) -> _Binary
 
 def _method(function: _Binary, swapped: bool) -> _Binary:
     def method(self: LoDTensor, other: Any) -> Any:
-        if not isinstance(other, _OPERANDS):
+        if not (isinstance(other, _OPERANDS) or hasattr(other, "__array__")):
             return NotImplemented
         return function(other, self) if swapped else function(self, other)
 
@@ -128,5 +128,7 @@ def _in_place(function: _Binary) -> _Binary:
 
 for _name, _function in _METHODS.items():
     setattr(LoDTensor, _name, _function)
+for _name in ("__array_priority__", "__pandas_priority__"):  # or `theirs * x` takes the values, without the gradient
+    setattr(LoDTensor, _name, 5000)  # a DataFrame's is 4000
 for _name in ("add", "sub", "mul", "truediv"):
     setattr(Parameter, f"__i{_name}__", _in_place(_ARITHMETIC[_name]))

@@ -27,12 +27,12 @@ def _checked_maxlen(who: str, maxlen: int | None, x: LoDTensor) -> int | None:
 def sequence_pad(x: LoDTensor, pad_value: Any = 0, maxlen: int | None = None) -> tuple[LoDTensor, LoDTensor]:
     """`[N, maxlen, ...]` and the int64 lengths `[N]` of the innermost sequences. Both keep the outer levels.
 
-    `maxlen` is by default the longest length. `pad_value` is a number or one row, and gets no gradient.
+    `maxlen` is by default the longest length. `pad_value` is a number or one row; a tensor gets its gradient.
     """
     require_lod("sequence_pad", x := as_tensor("sequence_pad", x))
     if x.dtype.kind != "f":
         host.exactly("sequence_pad", "pad_value", pad_value, x.dtype)
-    padding = dense.as_operands("sequence_pad", [x, pad_value])[1].detach()
+    padding = dense.as_operands("sequence_pad", [x, pad_value])[1]
     if padding.shape not in ((), (1,), x.shape[1:], (1, *x.shape[1:])):
         raise bad_value(
             f"sequence_pad: pad_value must be a number or one row {rules.show(x.shape[1:])} for all sequences, "

@@ -60,7 +60,7 @@ class Trial:
         if isinstance(x, tuple | list):
             return rebuilt(x, [self._private(f"{name}[{i}]", item) for i, item in enumerate(x)])
         if isinstance(x, LoDTensor) and x.dtype.kind == "f":
-            x = self.tensors[name] = x if isinstance(x, Parameter) and x.requires_grad else _like(x, x.numpy())
+            x = self.tensors[name] = x if isinstance(x, Parameter) and x.requires_grad else _like(x, x._host())
             x.requires_grad = True
         return x
 
@@ -113,7 +113,7 @@ class Trial:
         }
 
     def values(self) -> dict[str, np.ndarray]:
-        return {name: x.numpy() for name, x in self.tensors.items()}
+        return {name: x._host() for name, x in self.tensors.items()}
 
     @contextmanager
     def at(self, values: dict[str, np.ndarray]) -> Iterator[None]:

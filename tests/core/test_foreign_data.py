@@ -234,3 +234,37 @@ def test_a_mask_may_hide_nothing_but_padding():
     assert LoDTensor(MASKED[:1]).numpy().tolist() == [1]
     x = LoDTensor.from_padded(MASKED[None], [1])
     assert type(x.numpy()) is np.ndarray and x.numpy().tolist() == [1]
+
+
+NULLABLE = {
+    "pandas": lambda values: pytest.importorskip("pandas").Series(values).convert_dtypes(),
+    "polars": lambda values: pytest.importorskip("polars").Series(values),
+    "pyarrow": lambda values: pytest.importorskip("pyarrow").array(values),
+}
+
+
+@pytest.mark.parametrize("column", NULLABLE.values(), ids=NULLABLE)
+def test_a_null_never_passes_for_a_number(column):
+    pytest.importorskip("pyarrow")
+    for number in (1, 1.5):
+        np.testing.assert_array_equal(sk.LoDTensor(column([number, None])).numpy(), [number, np.nan])
+    with pytest.raises(ValueError, match="null"):
+        sk.LoDTensor(column([True, None]))
+    with pytest.raises(ValueError, match="integers"):
+        sk.LoDTensor([1.0], column([1, None]))
+    with pytest.raises(TypeError, match="ids must be integers"):
+        sk.ops.embedding(column([1, None]), np.ones((2, 2)))
+
+
+OPERANDS = {
+    "pandas": lambda values: pytest.importorskip("pandas").Series(values, index=[1, 0]),
+    "masked": np.ma.array,
+    "torch": lambda values: pytest.importorskip("torch").from_numpy(values),
+}
+
+
+@pytest.mark.parametrize("operand", OPERANDS.values(), ids=OPERANDS)
+def test_an_operator_with_another_librarys_array_keeps_the_gradient(operand):
+    x, weights = sk.LoDTensor([1.0, 1.0], [2], requires_grad=True), operand(np.float32([2, 3]))
+    (sk.ops.sum(x * weights) + sk.ops.sum(weights * x)).backward()
+    assert x.grad.numpy().tolist() == [4, 6]

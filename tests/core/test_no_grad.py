@@ -118,7 +118,12 @@ def _generator():
     yield
 
 
-@pytest.mark.parametrize("run", [_block, sk.no_grad()(_block), lambda: list(_generator())])
+def _recurrence():
+    with (rnn := sk.DynamicRNN()).block():
+        rnn.output(rnn.step_input(sk.LoDTensor([[1.0]], [1])))
+
+
+@pytest.mark.parametrize("run", [_block, sk.no_grad()(_block), lambda: list(_generator()), _recurrence])
 def test_an_interrupt_at_the_start_of_any_function_leaves_it_off(run):
     def interrupt(frame, event, _):
         """Not in generator expressions, where Python may swallow it."""

@@ -314,3 +314,79 @@ def test_an_array_that_many_ops_use_is_copied_once(large):
 def test_a_result_is_copied_once_however_often_it_is_read():
     y = nn.Parameter([1.0]) * 2
     assert np.shares_memory(y.numpy(), y.numpy())
+
+
+def test_editing_the_array_of_a_parameter_changes_nothing(array_of):
+    weight, x = nn.Parameter([[1.0, 2.0]]), sk.LoDTensor([[1.0]], requires_grad=True)
+    loss = ops.sum((x @ weight) * weight)
+    overwrite(array_of(weight))
+    loss.backward()
+    assert x.grad.item() == 5
+    for same in (weight * 1, x @ weight, copy.deepcopy(weight), nn.Parameter(weight), np.array(weight)):
+        assert np.array(same).tolist() == [[1, 2]]
+
+
+def test_a_model_is_saved_and_checked_without_a_copy_that_stays(large, tmp_path):
+    dense = nn.Dense(large.shape[1]).setup([len(large)])
+    with allocating_less_than(large.nbytes // 2):
+        sk.save(tmp_path / "dense.safetensors", dense)
+    with allocating_less_than(large.nbytes * 1.5):
+        dense.state_dict()
+
+
+@pytest.mark.parametrize("setting", [contextlib.nullcontext, sk.no_grad])
+@pytest.mark.parametrize("one_tensor", [False, True], ids=["array", "tensor"])
+def test_a_block_uses_a_buffer_as_it_is_at_each_op(one_tensor, setting, path):
+    weight, buffer, first, value = nn.Parameter([1.0]), np.float32([0]), np.float32([[3]]), np.float32([4])
+    given, rnn = sk.LoDTensor(buffer) if one_tensor else buffer, sk.DynamicRNN(path=path)
+    with setting():
+        with rnn.block():
+            x, h, c = rnn.step_input(sk.LoDTensor([[1.0]], [1])), rnn.memory(first), rnn.memory(shape=1, value=value)
+            first[:], value[:], y = 0, 0, h + c
+            for buffer[0] in (10, 200, 200):
+                y = y + x * weight * given
+            rnn.update_memory(h, y), rnn.update_memory(c, c)
+            rnn.output(y)
+        buffer[:] = 0
+        assert rnn().item() == 417
+    if rnn().requires_grad:
+        rnn().backward()
+        assert weight.grad.item() == 410
+
+
+def test_a_cell_uses_a_buffer_as_it_is_at_each_op():
+    class Cell(nn.Layer):
+        state_size = 1
+
+        def forward(self, x, h):
+            buffer = np.float32([2])
+            y = h + x * buffer
+            buffer[:] = 10
+            return y * buffer
+
+    assert nn.Recurrent(Cell)(sk.LoDTensor([[1.0], [1.0]], [2])).numpy().tolist() == [[20], [220]]
+
+
+def test_in_training_all_that_a_block_uses_may_be_refilled_before_it_runs(path):
+    weight, x, static, table = nn.Parameter([1.0]), np.float32([[2]]), np.float32([[3]]), np.float32([[5]])
+    scale = sk.LoDTensor([6.0]) + 1
+    with (rnn := sk.DynamicRNN(path=path)).block():
+        row = rnn.step_input(sk.LoDTensor(x, [1]))
+        rnn.output(row * rnn.static_input(static) * ops.embedding(rnn.step_idx, table) * scale * weight)
+    for array in (x, static, table, scale.numpy()):
+        overwrite(array)
+    rnn().backward()
+    assert weight.grad.item() == 210
+
+
+def test_inference_in_a_block_copies_no_input_or_table(large):
+    def run(x):
+        with (rnn := sk.DynamicRNN()).block():
+            row, static = rnn.step_input(sk.LoDTensor(x, [1] * len(x))), rnn.static_input(x)
+            rnn.output(row[:, :1] + static[:, :1] + ops.embedding(rnn.step_idx, large.reshape(-1, 1)))
+        return rnn()
+
+    with sk.no_grad():
+        run(large[:2])
+        with allocating_less_than(large.nbytes // 2):
+            run(large)

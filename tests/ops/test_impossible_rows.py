@@ -101,3 +101,14 @@ def test_a_crf_sequence_with_no_path_adds_nothing_to_the_transitions_gradient(de
     (dx, d_moves), (dx_alone, d_moves_alone) = gradients([2, 0, 3]), gradients([2])
     np.testing.assert_array_equal(dx, np.vstack([dx_alone, np.zeros((3, 3))]))
     np.testing.assert_array_equal(d_moves, d_moves_alone)
+
+
+@pytest.mark.parametrize(("zero_infinity", "loss"), [(False, INF), (True, 0)])
+def test_a_ctc_frame_that_allows_no_class_makes_its_label_impossible(zero_infinity, loss, device):
+    """The other sequence spells [1] in two frames of even odds: as 11, 01 or 10."""
+    scores = [[0, 0], [-INF, -INF], [0, 0], [0, 0], [0, 0]]
+    x = sk.LoDTensor(np.array(scores, float), [3, 2], requires_grad=True, device=device)
+    y = ops.ctc_loss(x, sk.LoDTensor([1, 1], [1, 1], device=device), zero_infinity=zero_infinity)
+    ops.sum(y).backward()
+    np.testing.assert_allclose(y.numpy().ravel(), [loss, -np.log(3 / 4)], rtol=1e-12)
+    np.testing.assert_allclose(x.grad.numpy(), [[0, 0]] * 3 + [[1 / 6, -1 / 6]] * 2, rtol=1e-12)

@@ -98,3 +98,15 @@ def test_each_step_can_slice_its_own_window_of_a_static_input(path):
         [[1], [1, 11]],
         [[11], [11, 11], [11, 11, 1]],
     ]
+
+
+@pytest.mark.parametrize(("value", "gradient"), [(0.5, 8), ([0.5, 0.5], [4, 4])], ids=["number", "row"])
+def test_a_pad_value_gets_its_gradient(value, gradient, path, device):
+    x, eager, looped = (
+        sk.LoDTensor(data, lengths, requires_grad=True, device=device)
+        for data, lengths in [(np.ones((5, 2), "f"), [[2, 1], [2, 0, 3]]), (value, None), (value, None)]
+    )
+    with (rnn := sk.DynamicRNN(path=path)).block():
+        rnn.output(ops.sequence_pad(rnn.step_input(x), looped, 3)[0])
+    (ops.sum(ops.sequence_pad(x, eager)[0]) + ops.sum(rnn())).backward()
+    assert eager.grad.numpy().tolist() == looped.grad.numpy().tolist() == gradient

@@ -1,5 +1,6 @@
 """Mistakes in a block are refused in words that help, and leave nothing behind."""
 
+import contextlib
 from operator import add
 from pathlib import Path
 
@@ -132,3 +133,16 @@ def test_an_exception_in_a_block_leaves_no_state_behind(nested):
     ops.sum(dense(X)).backward()
     assert dense.bias.grad.numpy().tolist() == [5, 5]
     assert scan(add, X, 2)[1].numpy().tolist() == [[2, 2], [3, 3]]
+
+
+def test_a_block_works_in_an_exception_handler_and_on_an_exit_stack():
+    x, rnn = sk.LoDTensor([[1.0]], [1]), sk.DynamicRNN()
+    try:
+        raise KeyError
+    except KeyError:
+        with pytest.raises(ZeroDivisionError), rnn.block():
+            rnn.output(1 / 0)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(rnn.block())
+            rnn.output(rnn.step_input(x) * 2)
+    assert rnn().item() == 2
