@@ -11,6 +11,7 @@ LAYERS = [
     "seqkit_kernels.cpu seqkit_kernels.cuda",
     "seqkit._core",
     "seqkit._primitives",
+    "seqkit._compiler",
     "seqkit._recurrent",
     "seqkit.ops",
     "seqkit.nn seqkit.data seqkit._search",

@@ -54,6 +54,7 @@ def cast(x: Expr, dtype: np.dtype) -> Expr:
 absolute, exp, log, sqrt, tanh, sigmoid = map(_operator, ("abs", "exp", "log", "sqrt", "tanh", "sigmoid"))
 equal, not_equal = _operator("eq"), _operator("ne")
 maximum, minimum = _operator("max"), _operator("min")  # NaN if either operand is
+fma = _operator("fma")  # a * b + c, for floats; rounded once where the processor can
 select = _operator("select")  # select(condition, if_true, if_false)
 
 

@@ -7,15 +7,15 @@ import numpy as np
 from seqkit_kernels.backend import Backend, Shape
 from seqkit_kernels.formula import BOOL, INT64
 
+from .._compiler import Planned, planned
+from .._compiler.graph import Block
+from .._compiler.trace import Symbol, Trace, numbers
 from .._core.errors import bad_type, bad_value
 from .._core.lod import SymbolicLoD
 from .._core.mode import mode
 from .._core.op import Spec
 from .._core.tensor import ROWS, LoDTensor, constant, has_rows
 from .._primitives import dense, random, rules
-from .graph import Block
-from .plan import Planned, planned
-from .trace import Symbol, Trace, numbers
 
 
 class Traced(NamedTuple):

@@ -11,6 +11,8 @@ import numpy as np
 from seqkit_kernels.backend import Shape
 from seqkit_kernels.formula import INT64
 
+from .._compiler import explain
+from .._compiler.trace import Symbol
 from .._core import lod
 from .._core.arguments import whole_number
 from .._core.devices import backend_for
@@ -23,10 +25,8 @@ from .._primitives.dense import as_tensor
 from .._primitives.indexing import take
 from .._primitives.sequence import lengths
 from .builder import Builder, Traced
-from .plan import explain
 from .run import Schedule
 from .scan import checked_path, count_sequences, scan
-from .trace import Symbol
 
 
 class DynamicRNN:

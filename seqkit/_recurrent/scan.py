@@ -10,6 +10,7 @@ import numpy as np
 from seqkit_kernels.formula import INT64
 from seqkit_kernels.segments import Segments
 
+from .._compiler import Planned
 from .._core import lod
 from .._core.arguments import one_of
 from .._core.errors import bad_value
@@ -17,7 +18,6 @@ from .._core.lod import SymbolicLoD
 from .._core.mode import mode
 from .._core.op import Op, Spec, common_backend
 from .._core.tensor import ROWS, LoDTensor, constant
-from .plan import Planned
 from .run import Schedule, run_plan, run_stepwise
 
 PATHS = ("auto", "batch", "sequence", "reference")

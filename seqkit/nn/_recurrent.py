@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 from .. import ops
+from .._compiler import Planned, explain
 from .._core.arguments import number, whole_number
 from .._core.errors import bad_type, bad_value
 from .._core.tensor import LoDTensor
 from .._primitives.dense import as_tensor
 from .._primitives.sequence import require_lod
 from .._recurrent.cell import initial_state
-from .._recurrent.plan import Planned, explain
 from .._recurrent.scan import checked_path
 from ._basic import dropout
 from ._builtin import learns_input_size

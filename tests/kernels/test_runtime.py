@@ -192,7 +192,7 @@ def test_a_fork_while_another_thread_is_held_up(run_python, busy):
         import contextlib, os, signal, sys, threading, time
         import llvmlite.binding, seqkit as sk
         x, inside, parent = sk.LoDTensor([[1.0]], [1]), threading.Event(), os.getpid()
-        plans = sys.modules["seqkit._recurrent.plan.planned"]
+        plans = sys.modules["seqkit._compiler.planned"]
         def slowly(block, regroup=plans.regroup):
             if os.getpid() == parent:
                 with llvmlite.binding.ffi.lib._lock if {busy == "llvm"} else contextlib.nullcontext():

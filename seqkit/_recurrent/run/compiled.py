@@ -7,14 +7,14 @@ from seqkit_kernels.backend import Backend
 from seqkit_kernels.formula import BOOL, FLOAT64, INT64, conversion
 from seqkit_kernels.segments import Segments
 
+from ..._compiler.graph import Block
+from ..._compiler.lower import Lowered
 from ..._core import lod
 from ..._core.errors import bad_value
 from ..._core.lod import LoD
 from ..._core.mode import mode
 from ..._core.tensor import LoDTensor, zero
 from ..._primitives.indexing import CheckIds
-from ..graph import Block
-from ..plan.lower import Lowered
 from .schedule import Schedule
 
 _DATA = attrgetter("_data")

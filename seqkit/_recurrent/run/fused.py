@@ -10,13 +10,13 @@ from seqkit_kernels.formula import FLOAT32
 from seqkit_kernels.once import cached_property
 from seqkit_kernels.segments import Segments
 
+from ..._compiler.differentiate import differentiate
+from ..._compiler.graph import Block, Values, evaluate
 from ..._core import tape
 from ..._core.mode import using
 from ..._core.op import Gradients
 from ..._core.tensor import LoDTensor, zero
 from ..._primitives.indexing import take
-from ..graph import Block, Values, evaluate
-from ..plan.differentiate import differentiate
 from .compiled import CompiledLoop
 from .schedule import Results, Schedule
 

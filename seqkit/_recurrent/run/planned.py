@@ -5,11 +5,11 @@ from operator import attrgetter
 
 from seqkit_kernels.segments import Segments
 
+from ..._compiler import Plan
+from ..._compiler.graph import Values, evaluate
 from ..._core.mode import mode
 from ..._core.tensor import LoDTensor
 from ..._primitives.indexing import take
-from ..graph import Values, evaluate
-from ..plan import Plan
 from .fused import FusedLoop
 from .schedule import Results, Schedule
 from .stepwise import run_stepwise

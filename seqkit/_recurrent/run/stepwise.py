@@ -9,13 +9,13 @@ from seqkit_kernels.backend import Array, Backend
 from seqkit_kernels.formula import FLOAT64
 from seqkit_kernels.segments import Segments
 
+from ..._compiler.graph import Block, Values, evaluate
 from ..._core.mode import mode
 from ..._core.op import Gradients, Op, Saved, Spec, apply, spec_of
 from ..._core.tensor import LoDTensor
 from ..._primitives.dense import Broadcast, astype
 from ..._primitives.indexing import take
 from ..._primitives.layout import Split, consecutive, join
-from ..graph import Block, Values, evaluate
 from .schedule import Results, Schedule
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from seqkit_kernels.backend import Backend, Shape
 
 from ... import ops
+from ..._compiler import Planned
 from ..._core.errors import bad_value
 from ..._core.mode import using
 from ..._core.op import apply
 from ..._core.tensor import LoDTensor, zero
 from ..._primitives.products import MatMul
 from ..._recurrent.builder import Builder
-from ..._recurrent.plan import Planned
 from ..._recurrent.scan import scan
 from ...ops._gates import blend, lstm_gates
 

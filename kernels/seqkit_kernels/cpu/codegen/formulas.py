@@ -65,7 +65,10 @@ _RULES: dict[str, Callable[..., Val]] = {
     "max": lambda a, b: b.differs(b).choose(b, a.at_least(b)),
     "min": lambda a, b: b.differs(b).choose(b, a.at_most(b)),
 }
-_ELEMENTARY = {"exp": elementary.exp, "log": elementary.log, "tanh": elementary.tanh, "sigmoid": elementary.sigmoid}
+_ELEMENTARY: dict[str, Callable[..., Val]] = {
+    "fma": Code.fma,
+    **{name: getattr(elementary, name) for name in ("exp", "log", "tanh", "sigmoid")},
+}
 
 
 def emit(code: Code, formula: Formula, args: Sequence[Val]) -> list[Val]:

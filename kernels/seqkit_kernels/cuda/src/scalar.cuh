@@ -45,6 +45,7 @@ template <class E> INLINE E op_select(bool condition, E a, E b) { return conditi
 template <class E> INLINE E op_max(E a, E b) { return b != b || a < b ? b : a; }
 template <class E> INLINE E op_min(E a, E b) { return b != b || b < a ? b : a; }
 template <class E> INLINE E op_exp(E x) { return exp(x); }
+template <class E> INLINE E op_fma(E a, E b, E c) { return fma(a, b, c); }
 template <class E> INLINE E op_log(E x) { return log(x); }
 template <class E> INLINE E op_sqrt(E x) { return sqrt(x); }
 template <class E> INLINE E op_tanh(E x) { return tanh(x); }

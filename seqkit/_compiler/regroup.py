@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from seqkit_kernels.formula import FLOAT32
 
-from ..._core.mode import using
-from ..._core.op import apply
-from ..._core.tensor import LoDTensor
-from ..._primitives import dense
-from ..._primitives.products import MatMul, affine
-from ..graph import Block, Node, Values, evaluate, inputs_of, needed_for
-from ..trace import Trace, numbers
+from .._core.mode import using
+from .._core.op import apply
+from .._core.tensor import LoDTensor
+from .._primitives import dense
+from .._primitives.products import MatMul, affine
+from .graph import Block, Node, Values, evaluate, inputs_of, needed_for
 from .phases import Phase, phases
+from .trace import Trace, numbers
 
 
 class _Term(NamedTuple):

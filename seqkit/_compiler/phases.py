@@ -2,8 +2,8 @@
 
 from enum import IntEnum
 
-from ..._primitives.function import CallFunction
-from ..graph import Block, Node
+from .._primitives.function import CallFunction
+from .graph import Block, Node
 
 
 class Phase(IntEnum):

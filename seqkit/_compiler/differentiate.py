@@ -11,14 +11,14 @@ from typing import NamedTuple
 from seqkit_kernels.backend import Backend
 from seqkit_kernels.formula import FLOAT32
 
-from ..._core.mode import using
-from ..._core.op import Saved
-from ..._core.tensor import LoDTensor
-from ..._primitives import dense
-from ..._primitives.indexing import ScatterAdd
-from ..._primitives.products import MatMul, Outer, OuterAndSum
-from ..graph import Block, Node, Total, Values, evaluate, inputs_of, needed_for, unique
-from ..trace import Symbol, Trace, numbers
+from .._core.mode import using
+from .._core.op import Saved
+from .._core.tensor import LoDTensor
+from .._primitives import dense
+from .._primitives.indexing import ScatterAdd
+from .._primitives.products import MatMul, Outer, OuterAndSum
+from .graph import Block, Node, Total, Values, evaluate, inputs_of, needed_for, unique
+from .trace import Symbol, Trace, numbers
 
 
 class Backward(NamedTuple):

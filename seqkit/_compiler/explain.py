@@ -4,9 +4,9 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
-from ..._primitives.products import MatMul
-from ..._primitives.rules import show
-from ..graph import Block, Node
+from .._primitives.products import MatMul
+from .._primitives.rules import show
+from .graph import Block, Node
 from .planned import Planned
 
 

@@ -2,13 +2,13 @@
 
 import math
 
-from ..._primitives.dense import Broadcast, Detach, Map, Reduce, Reshape
-from ..._primitives.function import CallFunction
-from ..._primitives.indexing import CheckIds, Gather
-from ..._primitives.layout import Concat, Split, Transpose
-from ..._primitives.products import MatMul
-from ..._primitives.sequence import Expand, Lengths, Pool, Positions
-from ..graph import Block, Node
+from .._primitives.dense import Broadcast, Detach, Map, Reduce, Reshape
+from .._primitives.function import CallFunction
+from .._primitives.indexing import CheckIds, Gather
+from .._primitives.layout import Concat, Split, Transpose
+from .._primitives.products import MatMul
+from .._primitives.sequence import Expand, Lengths, Pool, Positions
+from .graph import Block, Node
 
 _MOST_PIECES = 32  # a row of several axes is handled as its vectors along the last one, each in code of its own
 _ANY_ROW_SHAPE = (Reshape, Detach, Expand, Pool, Positions, Lengths)

@@ -10,14 +10,14 @@ import numpy as np
 from seqkit_kernels.formula import BOOL, COMBINE, FLOAT64, IDENTITY, INT64, conversion, total_dtype
 from seqkit_kernels.program import ONE_ROW, Buffer, Program, Store, Value
 
-from ..._core.op import Spec
-from ..._core.tensor import ROWS
-from ..._primitives.dense import Broadcast, Detach, Map, Reduce, Reshape
-from ..._primitives.indexing import CheckIds, Gather
-from ..._primitives.layout import Concat, Split, Transpose
-from ..._primitives.products import MatMul
-from ..._primitives.sequence import Expand, Lengths, Pool, Positions
-from ..graph import Block, Node
+from .._core.op import Spec
+from .._core.tensor import ROWS
+from .._primitives.dense import Broadcast, Detach, Map, Reduce, Reshape
+from .._primitives.indexing import CheckIds, Gather
+from .._primitives.layout import Concat, Split, Transpose
+from .._primitives.products import MatMul
+from .._primitives.sequence import Expand, Lengths, Pool, Positions
+from .graph import Block, Node
 
 _WIDEST_PLAIN_SUM = 1024  # a back end spreads a row's sum over 8 lanes or more, so these are short chains
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from seqkit_kernels.once import cached_property
 
-from ..._primitives.dense import Broadcast, Detach, Map, Reshape
-from ..._primitives.layout import Concat, Split
-from ..._primitives.products import MatMul
-from ..graph import Block, Node, inputs_of, unique
+from .._primitives.dense import Broadcast, Detach, Map, Reshape
+from .._primitives.layout import Concat, Split
+from .._primitives.products import MatMul
 from .fusable import obstacle
+from .graph import Block, Node, inputs_of, unique
 from .phases import Phase, phases, pinned
 
 _CHEAPER_FUSED = (Map, Split, Concat, Reshape, Broadcast, Detach)  # than as a pass over memory of their own

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from seqkit_kernels.once import cached_property
 
-from ..graph import Block, needed_for
+from .graph import Block, needed_for
 from .partition import Plan, partition
 from .regroup import regroup
 
