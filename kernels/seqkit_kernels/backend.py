@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .formula import Formula
-from .program import Program
+from .program import Traits, Program
 from .segments import Segments
 from .windows import Windows
 
@@ -34,9 +34,9 @@ class Loop(Protocol):
         path: str,
         fast: bool = False,
     ) -> None:
-        """Run the program once for each row of `steps`, which has some: each sequence's in order or in reverse.
+        """Run the program for each sequence of `steps`, which has some, through its rows in order or in reverse.
 
-        buffers  one per `program.buffers`; the program's stores write into them
+        buffers  one for each of the program's, in order
         extents  for each ragged buffer in turn, how its rows divide among steps or sequences
         path     "sequence", "batch" or "auto"; all three give the same bits
         fast     as for `matmul`, in products that no memory feeds
@@ -52,6 +52,7 @@ class Backend(Protocol):
     """
 
     name: str
+    traits: Traits
 
     def __hash__(self) -> int:
         """By identity: caches are keyed by back end."""
@@ -123,7 +124,7 @@ class Backend(Protocol):
         """The int64 columns of each row's `k` largest entries: NaN first, then descending, ties by column."""
 
     def pack(self, matrix: Array, transposed: bool) -> Packed:
-        """`matrix`, or its transpose, as the right-hand side of `matmul`."""
+        """`matrix`, or its transpose, as the right-hand side of `matmul`; or a stack of them, for a loop."""
 
     def matmul(self, x: Array, weight: Packed, addend: Array | None, fast: bool = False) -> Array:
         """`addend + x @ weight`, where `addend` has one row or as many as `x`. `fast` allows any order, and TF32."""

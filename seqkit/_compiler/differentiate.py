@@ -1,7 +1,6 @@
 """The backward pass of a loop, as another loop that runs the other way.
 
-Its memories are the cotangents of the forward memories. Values with one row per sequence are saved by the forward
-loop; values with a run of rows, which would take steps x static rows of memory, are recomputed. Gradients of
+Its memories are the cotangents of the forward memories, and `saving.py` says how it gets forward values. Gradients of
 shared inputs are left to a tail after the loop, where each weight's is a single product over all steps.
 """
 
@@ -16,13 +15,16 @@ from .._core.op import Saved
 from .._core.tensor import LoDTensor
 from .._primitives import dense
 from .._primitives.indexing import ScatterAdd
+from .._primitives.layout import Concat
 from .._primitives.products import MatMul, Outer, OuterAndSum
-from .graph import Block, Node, Total, Values, evaluate, inputs_of, needed_for, unique
+from .graph import Block, Node, Replay, Total, Values, inputs_of, needed_for, renumbered, unique
+from .saving import saving
+from .sizes import large_values
 from .trace import Symbol, Trace, numbers
 
 
 class Backward(NamedTuple):
-    saved: tuple[int, ...]  # forward values that the forward loop must output, besides its own outputs
+    forward: Block  # the forward loop, with what it saves as further outputs
     loop: Block
     from_forward: dict[int, int]  # input of `loop` -> the forward value that feeds it
     from_cotangent: dict[int, int]  # input of `loop` -> position among the forward outputs, then final memories
@@ -64,16 +66,14 @@ def _pull_back(block: Block, active: set[int], values: Values, seeds: list[tuple
 
 def differentiate(block: Block, wanted: Sequence[bool], backend: Backend) -> Backward:
     active, trace = _active_values(block, wanted), Trace(backend)
-    computed = [number for node in block.nodes for number in node.outputs if block.specs[number].lod is None]
+    computed = [number for node in block.nodes for number in node.outputs]
     fed = {number: trace.symbol(block.specs[number]) for number in (*block.inputs, *computed)}
     results = [*zip(block.outputs, block.outputs, strict=True), *zip(block.memories, block.updates, strict=True)]
     seeds = {i: trace.symbol(block.specs[number]) for i, (number, _) in enumerate(results) if number in active}
     carried = {results[i][0]: seed for i, seed in seeds.items() if i >= len(block.outputs)}
 
     with using(trace=trace, recording=trace.recording, float=FLOAT32):
-        values: Values = dict(fed)
-        evaluate([node for node in block.nodes if node.outputs[0] not in fed], values)
-        cotangents = _pull_back(block, active, values, [(results[i][1], seed) for i, seed in seeds.items()])
+        cotangents = _pull_back(block, active, dict(fed), [(results[i][1], seed) for i, seed in seeds.items()])
         updates = numbers([cotangents[m] if m in cotangents else dense.zeros(d.shape, d) for m, d in carried.items()])
 
     # Where each wanted gradient ends up: a loop output, a total, a final memory or a result of the tail.
@@ -86,39 +86,53 @@ def differentiate(block: Block, wanted: Sequence[bool], backend: Backend) -> Bac
             gradient = trace.symbol(block.specs[number])
             totals[gradient._number] = total
         gradients.append(gradient._number if isinstance(gradient, Symbol) else None)
-    body, tail = _split_tail(trace, updates, gradients, totals)
-
-    from_forward = {symbol._number: number for number, symbol in fed.items()}
-    constants = {symbol._number: tensor for tensor, symbol in trace.captures.values()}
-    statics, shared = (numbers([fed[number] for number in group]) for group in (block.statics, block.shared))
-    memories, shared = numbers(list(carried.values())), shared + tuple(constants)
-    per_step = [n for n in (*from_forward, *numbers(list(seeds.values()))) if n not in statics + shared + memories]
-    available = {*per_step, *shared, *totals, *(number for node in tail for number in node.outputs)}
+    body, tail = _split_tail(trace, updates, gradients, totals, tiled=not large_values(block).isdisjoint(block.memories))
     step_gradients = [number for number in gradients[: len(block.steps)] if number is not None]
+
+    ours = {number: symbol._number for number, symbol in fed.items()}
+    theirs = {number: source for source, number in ours.items()}
+    for_step = [*inputs_of(body), *updates, *step_gradients, *(total.value for total in totals.values())]
+    plan = saving(block, *({theirs[n] for n in group if n in theirs} for group in (for_step, inputs_of(tail))))
+    body = renumbered(plan.recomputed, ours) + body
+    replay = plan.replay and Replay(
+        renumbered(plan.replay.nodes, ours), *(tuple(map(ours.__getitem__, group)) for group in plan.replay[1:])
+    )
+
+    constants = {symbol._number: tensor for tensor, symbol in trace.captures.values()}
+    given, statics, shared = (
+        tuple(map(ours.__getitem__, group)) for group in (block.steps + plan.saved, block.statics, block.shared)
+    )
+    memories, shared = numbers(list(carried.values())), shared + tuple(constants)
+    per_step = [*given, *(number for number in numbers(list(seeds.values())) if number not in memories)]
+    available = {*per_step, *shared, *totals, *(number for node in tail for number in node.outputs)}
     outputs = unique(number for number in (*step_gradients, *inputs_of(tail)) if number not in available)
 
     # A memory's number stands for its final value afterwards, so its value at each step goes out under another.
     renamed = {number: trace.symbol(trace.specs[number])._number for number in outputs if number in memories + statics}
     body += tuple(Node(dense.Detach(), (number,), (copy,)) for number, copy in renamed.items())
-    tail = tuple(node._replace(inputs=tuple(renamed.get(n, n) for n in node.inputs)) for node in tail)
+    tail = renumbered(tail, renamed)
     gradients[: len(block.steps)] = [n if n is None else renamed.get(n, n) for n in gradients[: len(block.steps)]]
     outputs = tuple(renamed.get(number, number) for number in outputs)
 
-    used = {*inputs_of(body + tail), *updates, *step_gradients, *(total.value for total in totals.values())}
+    used = {*for_step, *inputs_of(body + tail), *([*inputs_of(replay.nodes), *replay.updates] if replay else ())}
     steps = tuple(number for number in per_step if number in used or trace.specs[number].lod)
-    loop = Block(tuple(trace.specs), body, steps, statics, memories, shared, updates, outputs, (), (*totals.values(),))
-    from_forward = {number: source for number, source in from_forward.items() if number in loop.inputs}
-    kept = block.steps + block.statics + block.shared + block.outputs
-    saved = tuple(source for source in from_forward.values() if source not in kept)
+    loop = Block(tuple(trace.specs), body, steps, statics, memories, shared, updates, outputs)
+    loop = loop._replace(totals=tuple(totals.values()), replay=replay)
+    forward = block._replace(
+        outputs=block.outputs + tuple(number for number in plan.saved if number not in block.outputs),
+        checkpointed=plan.replay.memories if plan.replay else (),
+    )
+    from_forward = {number: theirs[number] for number in loop.inputs if number in theirs}
     from_cotangent = {seed._number: i for i, seed in seeds.items() if seed._number in loop.inputs}
-    return Backward(saved, loop, from_forward, from_cotangent, constants, tuple(totals), tail, gradients)
+    return Backward(forward, loop, from_forward, from_cotangent, constants, tuple(totals), tail, gradients)
 
 
 def _split_tail(
-    trace: Trace, updates: Sequence[int], gradients: list[int | None], totals: dict[int, Total]
+    trace: Trace, updates: Sequence[int], gradients: list[int | None], totals: dict[int, Total], tiled: bool
 ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
     """The nodes that stay in the loop; and those from the first sum across sequences on, or from a product that
-    nothing in the loop needs, such as the one for a step input's gradient.
+    nothing in the loop needs, such as the one for a step input's gradient. In a loop that may be `tiled`, joining
+    gradients waits too, since some may be each tile's own and others sums over all tiles.
 
     A sum of rows is begun in the loop, in a new entry of `totals`, so that its terms are never stored; unless a
     weight's gradient needs them anyway.
@@ -133,7 +147,7 @@ def _split_tail(
     tail: list[Node] = []
     late: set[int] = set()
     for node in nodes:
-        sunk = isinstance(node.op, MatMul) and node not in needed
+        sunk = isinstance(node.op, MatMul | Concat if tiled else MatMul) and node not in needed
         if isinstance(node.op, dense.SumRows) and node.inputs[0] in terms:
             total = trace.symbol(trace.specs[node.inputs[0]]._replace(lod=None))._number
             totals[total] = Total(node.inputs[0], None)

@@ -1,6 +1,6 @@
 """The step graph. Immutable, and free of lengths and values, so a block is its own plan's cache key."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._core.op import Op, Spec, apply
@@ -20,6 +20,15 @@ class Total(NamedTuple):
     like: int | None  # the static input whose rows the total has; None for one row per sequence
 
 
+class Replay(NamedTuple):
+    """How a backward loop gets the forward loop's large values again, a span at a time, from checkpoints."""
+
+    nodes: tuple[Node, ...]
+    memories: tuple[int, ...]
+    updates: tuple[int, ...]
+    kept: tuple[int, ...]  # values that the backward step reads from the replay, besides the memories
+
+
 class Block(NamedTuple):
     """One step of a loop."""
 
@@ -33,6 +42,8 @@ class Block(NamedTuple):
     outputs: tuple[int, ...]
     stop: tuple[int, ...] = ()  # at most one; a block that has one counts its steps in its first memory
     totals: tuple[Total, ...] = ()  # only in a backward loop
+    replay: Replay | None = None  # likewise
+    checkpointed: tuple[int, ...] = ()  # the memories that a forward loop saves for a replay
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -72,3 +83,10 @@ def inputs_of(nodes: Iterable[Node]) -> list[int]:
 
 def unique(numbers: Iterable[int]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(numbers))
+
+
+def renumbered(nodes: Iterable[Node], numbers: Mapping[int, int]) -> tuple[Node, ...]:
+    """Values that `numbers` does not list keep theirs."""
+    return tuple(
+        Node(op, *(tuple(numbers.get(number, number) for number in group) for group in groups)) for op, *groups in nodes
+    )

@@ -1,18 +1,26 @@
-"""Hoist what no memory feeds to before the loop, and sink what feeds no memory to after it."""
+"""Hoist work to before the loop, and sink work to after it, where that pays.
 
+It does when many small products become one large one, or when an op cannot be fused. Other work is cheaper in the loop,
+where its values need never be stored for every step.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from seqkit_kernels.once import cached_property
 
-from .._primitives.dense import Broadcast, Detach, Map, Reshape
-from .._primitives.layout import Concat, Split
+from .._primitives.indexing import CheckIds, Gather
 from .._primitives.products import MatMul
+from .._primitives.sequence import Expand, Lengths, Pool, Positions, Shift
 from .fusable import obstacle
 from .graph import Block, Node, inputs_of, unique
 from .phases import Phase, phases, pinned
+from .saving import replayable
+from .sizes import large_values, row_size
 
-_CHEAPER_FUSED = (Map, Split, Concat, Reshape, Broadcast, Detach)  # than as a pass over memory of their own
+_BETTER_OUTSIDE = MatMul | Gather | CheckIds | Pool | Expand | Positions | Lengths | Shift
+_LEAST_TILED = 2048  # elements of a state that is worth cutting into tiles, which a loop with products is not
 
 
 @dataclass(frozen=True)
@@ -34,46 +42,20 @@ class Plan:
         return [self.block.inputs.index(number) for number in self.loop.inputs] if whole and self.loop.results else None
 
 
-def _is_projection(block: Block, node: Node, phase: dict[int, Phase]) -> bool:
-    """Whether `node` is a product of step rows that a back end can compute ahead of its loop. Handed over with the
-    loop, its result need not be stored for all steps at once."""
-    if not isinstance(node.op, MatMul) or block.specs[node.inputs[0]].lod:
-        return False
-    return phase[node.inputs[0]] == Phase.STEP and all(phase[number] != Phase.STATIC for number in node.inputs)
-
-
 def partition(block: Block) -> Plan:
-    phase = phases(block)
-    looped: list[Node] = []
-    after: list[Node] = []
-    in_loop = {*block.updates, *block.stop}
-    for node in reversed(block.nodes):
-        if phase[node.outputs[0]] == Phase.LOOP:
-            if pinned(block, node) or not in_loop.isdisjoint(node.outputs):
-                in_loop.update(node.inputs)
-                looped.insert(0, node)
-            else:
-                after.insert(0, node)
-    obstacles = [(node, reason) for node in looped if (reason := obstacle(block, node))]
+    phase, large = phases(block), large_values(block)
+    stepping = [node for node in block.nodes if phase[node.outputs[0]] == Phase.LOOP]
+    after = _sunk(block, stepping, large)
+    looped = [node for node in stepping if node not in after]
+    obstacles = [(node, reason) for node in looped if (reason := obstacle(block.specs, node))]
+    per_step, projections = _hoisted(block, phase, looped, after, large, fused=not obstacles)
 
-    per_step: list[Node] = []
-    projections: list[Node] = []
-    outside = {*block.outputs, *inputs_of(after)}
-    for node in reversed(block.nodes):
-        if phase[node.outputs[0]] == Phase.STEP:
-            free = not obstacles and not obstacle(block, node) and outside.isdisjoint(node.outputs)
-            feeds = [each.inputs.index(n) for each in projections for n in node.outputs if n in each.inputs]
-            if free and 0 not in feeds and _is_projection(block, node, phase):
-                projections.insert(0, node)
-            elif not (free and not feeds and isinstance(node.op, _CHEAPER_FUSED)):
-                outside.update(node.inputs)
-                per_step.insert(0, node)
-                continue
-            phase.update(dict.fromkeys(node.outputs, Phase.LOOP))
-            looped.insert(0, node)
-
-    read = unique([*inputs_of(looped), *block.updates, *block.stop])
+    outside = {*per_step, *after}
+    looped = [node for node in block.nodes if phase[node.outputs[0]] >= Phase.STEP and node not in outside]
     made = {*block.memories, *(number for node in looped for number in node.outputs)}
+    ragged = {block.specs[number].lod for number in block.memories} - {None}
+    carriers = [number for number in block.statics if block.specs[number].lod in ragged]
+    read = [number for number in unique([*inputs_of(looped), *block.updates, *block.stop, *carriers]) if number not in made]
     steps, statics, shared = (
         tuple(number for number in read if phase[number] == wanted)
         for wanted in (Phase.STEP, Phase.STATIC, Phase.SHARED)
@@ -82,4 +64,65 @@ def partition(block: Block) -> Plan:
     loop = Block(block.specs, tuple(looped), steps, statics, block.memories, shared, block.updates, outputs, block.stop)
     per_sequence = [node for node in block.nodes if phase[node.outputs[0]] <= Phase.STATIC]
     static = frozenset(number for number, each in phase.items() if each == Phase.STATIC)
-    return Plan(block, per_sequence, per_step, loop, projections, after, static, obstacles)
+    return Plan(block, per_sequence, per_step, replayable(loop), projections, after, static, obstacles)
+
+
+def _with_sources(nodes: Sequence[Node], staying: set[Node], values: Sequence[int] = ()) -> set[Node]:
+    """`staying`, and the nodes that they or `values` depend on."""
+    needed, found = set(values), set[Node]()
+    for node in reversed(nodes):
+        if node in staying or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            found.add(node)
+    return found
+
+
+def _with_users(nodes: Sequence[Node], leaving: set[Node]) -> list[Node]:
+    made, found = set[int](), list[Node]()
+    for node in nodes:
+        if node in leaving or not made.isdisjoint(node.inputs):
+            made.update(node.outputs)
+            found.append(node)
+    return found
+
+
+def _sunk(block: Block, nodes: list[Node], large: frozenset[int]) -> list[Node]:
+    """Of the nodes that a memory feeds."""
+    bound = _with_sources(nodes, {node for node in nodes if pinned(block, node)}, block.updates + block.stop)
+    free = [node for node in nodes if node not in bound]
+    if any(obstacle(block.specs, node) for node in bound):
+        return free
+    unfusable = set(_with_users(free, {node for node in free if obstacle(block.specs, node)}))
+    heavy = _with_sources(free, {n for n in free if n not in unfusable and not large.isdisjoint(n.inputs + n.outputs)})
+    return _with_users(free, unfusable | {n for n in free if isinstance(n.op, _BETTER_OUTSIDE) and n not in heavy})
+
+
+def _hoisted(
+    block: Block, phase: dict[int, Phase], looped: list[Node], after: list[Node], large: frozenset[int], fused: bool
+) -> tuple[list[Node], list[Node]]:
+    """Of the nodes that step inputs alone feed: those that run before the loop, and the projections.
+
+    A projection is a product that the back end computes a little ahead, so that it is never stored for all steps.
+    """
+    state = max((row_size(block.specs[number]) for number in block.memories), default=0)
+    projecting = state < _LEAST_TILED or any(isinstance(node.op, MatMul) for node in looped)
+    per_step, projections = list[Node](), list[Node]()
+    outside = {*block.outputs, *inputs_of(after)}
+    for node in reversed(block.nodes):
+        if phase[node.outputs[0]] != Phase.STEP:
+            continue
+        free = fused and not obstacle(block.specs, node) and outside.isdisjoint(node.outputs)
+        feeds = [each.inputs.index(n) for each in projections for n in node.outputs if n in each.inputs]
+        if free and projecting and 0 not in feeds and _is_projection(block, node, phase):
+            projections.insert(0, node)
+        elif not free or feeds or (isinstance(node.op, _BETTER_OUTSIDE) and large.isdisjoint(node.inputs)):
+            outside.update(node.inputs)
+            per_step.insert(0, node)
+    return per_step, projections
+
+
+def _is_projection(block: Block, node: Node, phase: dict[int, Phase]) -> bool:
+    rows = block.specs[node.inputs[0]]
+    if not isinstance(node.op, MatMul) or rows.lod or len(rows.shape) != 2:
+        return False
+    return phase[node.inputs[0]] == Phase.STEP and all(phase[number] != Phase.STATIC for number in node.inputs)

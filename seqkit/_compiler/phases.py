@@ -19,7 +19,7 @@ def pinned(block: Block, node: Node) -> bool:
     A value with a static input's rows would then take steps x static rows of memory.
     """
     lods = [block.specs[number].lod for number in node.inputs + node.outputs]
-    return isinstance(node.op, CallFunction) or any(structure and structure.static for structure in lods)
+    return any(structure and structure.static for structure in lods)
 
 
 def phases(block: Block) -> dict[int, Phase]:
@@ -27,7 +27,7 @@ def phases(block: Block) -> dict[int, Phase]:
     phase = {number: each for each, group in zip(Phase, groups, strict=True) for number in group}
     for node in block.nodes:
         latest = max(phase[number] for number in node.inputs)
-        opaque = isinstance(node.op, CallFunction) and latest > Phase.SHARED  # it may count on being called each step
+        opaque = isinstance(node.op, CallFunction) and latest > Phase.SHARED  # it is given a row for each step
         latest = Phase.LOOP if opaque or (latest == Phase.STEP and pinned(block, node)) else latest
         phase.update(dict.fromkeys(node.outputs, latest))
     return phase

@@ -1,4 +1,4 @@
-"""The protocol of a primitive op: one definition, read both by the tape and by the tracer."""
+"""The protocol of a primitive op: one definition, read by the tape, the tracer and the compiler."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +12,7 @@ from seqkit_kernels.formula import FLOAT32, FLOAT64, Formula, cast
 
 from . import tape
 from .errors import bad_value
+from .lowering import View
 from .mode import mode
 from .tensor import LoDTensor
 
@@ -67,6 +68,11 @@ class Op:
     def backward(self, *args: Any, **_: Any) -> Gradients:
         """`backward(saved, *cotangents)`: a gradient, or None, for each input. Written in other primitives,
         so that it too runs on symbols."""
+        raise NotImplementedError
+
+    def lower(self, *args: Any, **_: Any) -> View | list[View]:
+        """`lower(step, out, *inputs)`: write the op into a compiled loop, from a `Lowering`, the `Row` of its first
+        output and a `View` of each input. A loop with an op that lacks this runs op by op."""
         raise NotImplementedError
 
     def flows(self, active: Sequence[bool]) -> list[bool]:

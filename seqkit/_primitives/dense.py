@@ -15,8 +15,10 @@ import numpy as np
 from seqkit_kernels import formula as f
 from seqkit_kernels.backend import Array, Backend, Shape
 from seqkit_kernels.formula import Formula
+from seqkit_kernels.program import Kind
 
 from .._core.errors import bad_type
+from .._core.lowering import Lowering, Row, View
 from .._core.mode import mode
 from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of, widened
 from .._core.tensor import LoDTensor, constant
@@ -78,6 +80,9 @@ class Map(Op):
 
         each = zip(self._gradients, saved.shapes, saved.wanted, strict=True)
         return [gradient(rule, shape) if rule and wanted else None for rule, shape, wanted in each]
+
+    def lower(self, step: Lowering, out: Row, *xs: View) -> View:
+        return step.map(out, self.formula, xs)
 
 
 def as_tensor(name: str, x: Any, peers: Sequence[Any] = ()) -> LoDTensor:
@@ -156,6 +161,9 @@ class Detach(Op):
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
         return x._data
 
+    def lower(self, step: Lowering, out: Row, x: View) -> View:
+        return x
+
 
 @dataclass(frozen=True)
 class Reshape(Op):
@@ -173,6 +181,9 @@ class Reshape(Op):
 
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         return [reshape(dy, saved.shapes[0])]
+
+    def lower(self, step: Lowering, out: Row, x: View) -> View:
+        return step.reshape(x, out.shape)
 
 
 def reshape(x: LoDTensor, shape: Shape) -> LoDTensor:
@@ -195,6 +206,9 @@ class Broadcast(Op):
 
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         return [sum_to(dy, saved.shapes[0]), None][: len(saved.shapes)]
+
+    def lower(self, step: Lowering, out: Row, *xs: View) -> View:
+        return xs[0].broadcast(out.shape)._replace(run=out.run)
 
 
 def for_each_row(x: LoDTensor, like: LoDTensor, row_shape: Shape) -> LoDTensor:
@@ -225,7 +239,7 @@ _shared_out = Map("max gradient", lambda dy, hits, ties: f.select(f.equal(hits, 
 class Reduce(Op):
     """The "sum", "max" or "min" along one axis, which is kept with size 1. Equal extremes share the gradient."""
 
-    kind: str
+    kind: Kind
     axis: int
 
     @property
@@ -248,8 +262,11 @@ class Reduce(Op):
         hits = astype(equal(*saved.kept), dy._dtype)
         return [_shared_out(dy, hits, reduce("sum", hits, self.axis))]
 
+    def lower(self, step: Lowering, out: Row, x: View) -> View:
+        return step.reduce(self.kind, x, self.axis)
 
-def reduce(kind: str, x: LoDTensor, axis: int) -> LoDTensor:
+
+def reduce(kind: Kind, x: LoDTensor, axis: int) -> LoDTensor:
     return apply(Reduce(kind, axis), x)
 
 
@@ -257,7 +274,7 @@ def reduce(kind: str, x: LoDTensor, axis: int) -> LoDTensor:
 class SumRows(Reduce):
     """The gradient of something that all rows share. It alone may add up the rows of a block."""
 
-    kind: str = "sum"
+    kind: Kind = "sum"
     axis: int = 0
 
     def infer(self, x: LoDTensor) -> Spec:
@@ -280,7 +297,8 @@ class SumAll(Op):
 
 def sum_to(dy: LoDTensor, shape: Shape) -> LoDTensor:
     """Undo a broadcast from `shape`."""
-    for axis, size in enumerate((1,) * (dy.ndim - len(shape)) + shape):
+    axes = list(enumerate((1,) * (dy.ndim - len(shape)) + shape))
+    for axis, size in axes[1:] + axes[:1] if dy._trace else axes:  # a loop then keeps the smallest running totals
         if size == 1 and dy._shape[axis] != 1:
             dy = reduce("sum", dy, axis) if axis else apply(SumRows(), dy)
     return reshape(dy, shape)

@@ -9,10 +9,12 @@ import numpy as np
 
 from seqkit_kernels.backend import Array, Backend, Shape
 from seqkit_kernels.formula import INT64
+from seqkit_kernels.program import Check, Lookup
 from seqkit_kernels.segments import Segments
 
 from .._core import lod
 from .._core.errors import bad_index, bad_type
+from .._core.lowering import Lowering, Row, View
 from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
 from .._core.tensor import LoDTensor, constant
 from .dense import Broadcast, add, as_rows, astype, reshape
@@ -37,6 +39,9 @@ class CheckIds(Op):
         if (index := kernels.first_outside(ids._data, self.bound)) is not None:
             raise self.error(index)
         return ids._data
+
+    def lower(self, step: Lowering, out: Row, ids: View) -> View:
+        return step.compute(out, Check(ids.load(), self.bound, step.report(self.who, self.bound)))
 
     def error(self, index: int) -> IndexError:
         return bad_index(
@@ -67,6 +72,11 @@ class Gather(Op):
 
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         return [apply(ScatterAdd(saved.shapes[0]), dy, *saved.kept), None]
+
+    def lower(self, step: Lowering, out: Row, table: View, ids: View) -> View:
+        row = step.table(table)
+        chosen = step.reshape(ids, ids.shape + (1,) * len(row.shape))
+        return step.compute(out, Lookup(row.broadcast(out.shape).access, chosen.load(out.shape)))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,17 @@
 """Primitives that cut, join and permute axes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from seqkit_kernels.backend import Array, Backend, Shape
+from seqkit_kernels.program import Zero
 
 from .._core import lod
 from .._core.errors import bad_value
+from .._core.lowering import Lowering, Row, View
 from .._core.op import Gradients, Op, Saved, Spec, apply
 from .._core.tensor import LoDTensor
 from . import rules
@@ -50,6 +55,64 @@ class Split(Op):
             covered = stop
         return [apply(Concat(self.axis), *pieces)]
 
+    def lower(self, step: Lowering, out: Row, x: View) -> list[View]:
+        return [x.sliced(self.axis, range(*span)) for span in self.ranges]
+
+
+def _take_along(kernels: Backend, x: Array, axis: int, chosen: np.ndarray) -> Array:
+    """`[outer * len(chosen), inner]`."""
+    outer, size, inner = three_axes(x.shape, axis)
+    rows = (np.arange(outer)[:, None] * size + chosen).ravel()
+    return kernels.gather(x.reshape(outer * size, inner), kernels.from_host(rows))
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """Evenly spaced indices of an axis other than the rows."""
+
+    axis: int
+    chosen: range
+    name = "slice"
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return Spec(resized(x._shape, self.axis, len(self.chosen)), x._dtype, x._lod)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        return _take_along(kernels, x._data, self.axis, np.array(self.chosen, np.int64)).reshape(out.shape)
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        return [apply(Spread(self.axis, self.chosen, saved.shapes[0][self.axis]), dy)]
+
+    def lower(self, step: Lowering, out: Row, x: View) -> View:
+        return x.sliced(self.axis, self.chosen)
+
+
+@dataclass(frozen=True)
+class Spread(Op):
+    """Zeros with `size` indices on the axis, of which `x` takes those `chosen`: the gradient of a `Slice`."""
+
+    axis: int
+    chosen: range
+    size: int
+    differentiable = False
+
+    def infer(self, x: LoDTensor) -> Spec:
+        return Spec(resized(x._shape, self.axis, self.size), x._dtype, x._lod)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor) -> Array:
+        outer, count, inner = three_axes(x._shape, self.axis)
+        if not math.prod(x._shape):
+            return kernels.zeros(out.shape, out.dtype)
+        padded = kernels.concat([x._data.reshape(outer, count, inner), kernels.zeros((outer, 1, inner), out.dtype)])
+        sources = np.full(self.size, count)
+        sources[self.chosen] = np.arange(count)
+        return _take_along(kernels, padded, 1, sources).reshape(out.shape)
+
+    def lower(self, step: Lowering, out: Row, x: View) -> View:
+        y = step.compute(out, Zero(out.dtype))
+        step.assign(y.sliced(self.axis, self.chosen), x.load())
+        return y
+
 
 @dataclass(frozen=True)
 class Concat(Op):
@@ -73,6 +136,12 @@ class Concat(Op):
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         return apply(Split(self.axis, consecutive([shape[self.axis] for shape in saved.shapes])), dy)
 
+    def lower(self, step: Lowering, out: Row, *xs: View) -> View:
+        y = step.allocate(out)
+        for x, span in zip(xs, consecutive([x.shape[self.axis] for x in xs]), strict=True):
+            step.assign(y.sliced(self.axis, range(*span)), x.load())
+        return y
+
 
 def join(xs: Sequence[LoDTensor]) -> LoDTensor:
     """The items of each tensor, one after another."""
@@ -92,3 +161,6 @@ class Transpose(Op):
 
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         return [apply(Transpose(tuple(map(self.axes.index, range(len(self.axes))))), dy)]
+
+    def lower(self, step: Lowering, out: Row, x: View) -> View:
+        return x.transposed(self.axes)

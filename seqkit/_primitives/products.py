@@ -8,6 +8,7 @@ from typing import Any
 from seqkit_kernels.backend import Array, Backend, Shape
 
 from .._core.errors import bad_value
+from .._core.lowering import Lowering, Row, View
 from .._core.mode import mode
 from .._core.op import Gradients, Op, Saved, Spec, apply
 from .._core.tensor import ROWS, LoDTensor, has_rows
@@ -81,6 +82,9 @@ class MatMul(Op):
         outer = Outer(by_head=len(weight._shape) == 3)
         dweight = apply(outer, *((dy, x) if self.transposed else (x, dy))) if saved.wanted[1] else None
         return [dx, dweight, *(sum_to(dy, shape) if saved.wanted[2] else None for shape in saved.shapes[2:])]
+
+    def lower(self, step: Lowering, out: Row, x: View, weight: View, addend: View | None = None) -> View:
+        return step.product(out, x, weight, self.transposed, addend)
 
 
 @dataclass(frozen=True)

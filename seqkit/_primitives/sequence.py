@@ -1,5 +1,6 @@
 """Primitives that go between the rows of the innermost sequences and one row per sequence."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,13 @@ import numpy as np
 
 from seqkit_kernels import formula as f
 from seqkit_kernels.backend import Array, Backend
+from seqkit_kernels.program import Apply, Kind, Length, Lookup, Position
 
 from .._core import lod
 from .._core.errors import bad_type, bad_value
-from .._core.op import Gradients, Op, Saved, Spec, apply
-from .._core.tensor import ROWS, LoDTensor
+from .._core.lowering import Lowering, Row, View
+from .._core.op import Gradients, Op, Saved, Spec, apply, spec_of
+from .._core.tensor import ROWS, LoDTensor, constant
 from . import rules
 from .dense import Map, as_rows, astype, only_at, row_shaped
 
@@ -76,7 +79,7 @@ _only_last = Map("sequence_pool gradient", lambda dy, at, length: f.select(f.equ
 class Pool(Op):
     """The "sum", "max", "min", "first" or "last" row of each innermost sequence; zeros for an empty one."""
 
-    kind: str
+    kind: Kind
 
     @property
     def name(self) -> str:
@@ -104,6 +107,9 @@ class Pool(Op):
         earliest = pool("min", _position_if_equal(x, expand(y, x), at))  # among equals the first takes it all
         return [only_at(spread, at, expand(earliest, x))]
 
+    def lower(self, step: Lowering, out: Row, x: View) -> View:
+        return step.pool(self.kind, x)
+
 
 @dataclass(frozen=True)
 class Expand(Op):
@@ -129,6 +135,52 @@ class Expand(Op):
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         return [pool("sum", dy), None]
 
+    def lower(self, step: Lowering, out: Row, x: View, like: View) -> View:
+        return x._replace(run=out.run)
+
+
+def _is_inside(at: f.Expr, length: f.Expr) -> f.Expr:
+    return (at >= 0) & (at < length)
+
+
+_SOURCE_ROW = f.Formula(lambda at, by, length: f.select(_is_inside(at + by, length), at + by, at))
+_OR_FILL = f.Formula(lambda x, fill, at, by, length: f.select(_is_inside(at + by, length), x, fill))
+_negated = Map("shift gradient", lambda by: -by)
+
+
+@dataclass(frozen=True)
+class Shift(Op):
+    """Each element from `by` rows further on in its innermost sequence, or the 0-d `fill` outside that.
+
+    The int64 `by` broadcasts against a row, so one shift can make a whole window of neighbours.
+    """
+
+    name = "shift"
+
+    def infer(self, x: LoDTensor, by: LoDTensor, fill: LoDTensor) -> Spec:
+        return spec_of(x)
+
+    def forward(self, kernels: Backend, out: Spec, x: LoDTensor, by: LoDTensor, fill: LoDTensor) -> Array:
+        level, width = x._lod.levels[-1], math.prod(x._shape[1:])
+        shifts = np.broadcast_to(by._host(), x._shape[1:]).ravel()
+        at = level.positions[:, None] + shifts
+        inside = (at >= 0) & (at < level.lengths[level.seq_ids, None])
+        sources = np.where(inside, np.arange(at.size).reshape(at.shape) + shifts * width, at.size)
+        padded = kernels.concat([x._data.reshape(1, at.size, 1), fill._data.reshape(1, 1, 1)]).reshape(at.size + 1, 1)
+        return kernels.gather(padded, kernels.from_host(sources.ravel())).reshape(out.shape)
+
+    def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
+        return inputs[1:2]
+
+    def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
+        return [apply(self, dy, _negated(*saved.kept), constant(0, dy._dtype, dy)), None, None]
+
+    def lower(self, step: Lowering, out: Row, x: View, by: View, fill: View) -> View:
+        assert out.run is not None
+        place = Position(), by.load(out.shape), Length(out.run)
+        moved = Lookup(step.stored_run(x).access, Apply(_SOURCE_ROW, place))
+        return step.compute(out, Apply(_OR_FILL, (moved, fill.load(out.shape), *place)))
+
 
 @dataclass(frozen=True)
 class Positions(Op):
@@ -141,6 +193,9 @@ class Positions(Op):
 
     def forward(self, kernels: Backend, out: Spec, like: LoDTensor) -> Array:
         return kernels.from_host(like._lod.levels[-1].positions.reshape(out.shape))
+
+    def lower(self, step: Lowering, out: Row, like: View) -> View:
+        return step.compute(out, Position())
 
 
 @dataclass(frozen=True)
@@ -155,8 +210,12 @@ class Lengths(Op):
     def forward(self, kernels: Backend, out: Spec, like: LoDTensor) -> Array:
         return kernels.from_host(like._lod.levels[-1].lengths.reshape(out.shape).copy())  # users may get it
 
+    def lower(self, step: Lowering, out: Row, like: View) -> View:
+        assert like.run is not None
+        return step.compute(out, Length(like.run))
 
-def pool(kind: str, x: LoDTensor) -> LoDTensor:
+
+def pool(kind: Kind, x: LoDTensor) -> LoDTensor:
     return apply(Pool(kind), x)
 
 

@@ -12,7 +12,7 @@ from .._core.tensor import ROWS, LoDTensor, constant
 from .._primitives import dense, rules
 from .._primitives.dense import as_tensor, as_tensors
 from .._primitives.indexing import Gather, TakeColumns, TopK, checked_ids, take
-from .._primitives.layout import Split, resized
+from .._primitives.layout import Slice, Split, resized
 from ._reduce import pick_column
 from ._shape import refuse_moving_rows, transpose
 
@@ -97,6 +97,8 @@ def _select_columns(x: LoDTensor, axis: int, index: Any) -> LoDTensor:
     if (np.diff(chosen) == 1).all():
         start = int(chosen[0]) if len(chosen) else 0
         y = apply(Split(axis, ((start, start + len(chosen)),)), x)[0]
+    elif isinstance(index, slice):
+        y = apply(Slice(axis, range(*index.indices(x.shape[axis]))), x)
     else:
         moved = _swap_with_last(x, axis)
         ids = dense.for_each_row(constant(chosen, chosen.dtype, x), moved, (*moved.shape[1:-1], len(chosen)))

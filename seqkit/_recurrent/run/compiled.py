@@ -1,12 +1,18 @@
 """A block as one native loop: its buffers are allocated here, and the back end does the rest."""
 
+import math
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
-from seqkit_kernels.backend import Backend
-from seqkit_kernels.formula import BOOL, FLOAT64, INT64, conversion
+import numpy as np
+
+from seqkit_kernels.backend import Array, Backend, Shape
+from seqkit_kernels.formula import BOOL, INT64
+from seqkit_kernels.program import SPAN
 from seqkit_kernels.segments import Segments
 
+from ..._compiler.emit import Report, Weight
 from ..._compiler.graph import Block
 from ..._compiler.lower import Lowered
 from ..._core import lod
@@ -20,73 +26,102 @@ from .schedule import Schedule
 _DATA = attrgetter("_data")
 
 
+class _Rows(NamedTuple):
+    """A buffer that the loop fills."""
+
+    shape: Shape  # of a row; with several parts, they come first
+    dtype: np.dtype
+    carrier: int | None  # the position of the ragged input whose rows it has
+    parts: int  # one from each tile, to be added up
+
+
+class Written(NamedTuple):
+    outputs: list[LoDTensor]
+    finals: list[LoDTensor]
+    totals: list[LoDTensor]
+    checkpoints: Sequence[Array]
+
+
 class CompiledLoop:
-    def __init__(self, block: Block, backend: Backend) -> None:
-        self._block, self._backend, self._lowered = block, backend, Lowered(block)
-        self._loop = backend.compile_loop(self._lowered.program)
-        first = len(block.steps + block.statics)
+    def __init__(self, block: Block, backend: Backend, partial_sums: bool = False) -> None:
+        self._block, self._backend = block, backend
+        self._lowered = lowered = Lowered(block, backend.traits, partial_sums)
+        self._loop, arrays = backend.compile_loop(lowered.program), lowered.program.arrays
+
+        def rows(buffer: int, value: int, like: int | None) -> _Rows:
+            shape, structure = block.specs[value].shape[1:], None if like is None else block.specs[like].lod
+            parts = arrays[buffer].size // math.prod(shape)
+            carrier = lowered.carriers[structure] if structure else None
+            return _Rows((parts, *shape) if parts > 1 else shape, arrays[buffer].dtype, carrier, parts)
+
+        first_memory, first_output = len(block.steps + block.statics), len(block.inputs)
         self._memories = [
-            (i, block.specs[number].shape[1:], zero(block.specs[number].dtype, backend))
-            for i, number in enumerate(block.memories, first)
+            (i, rows(i, number, number), zero(arrays[i].dtype, backend))
+            for i, number in enumerate(block.memories, first_memory)
         ]
-        self._outputs = [(spec.shape[1:], spec.dtype, spec.lod) for spec in map(block.specs.__getitem__, block.outputs)]
-        self._totals = [
-            (block.specs[value].shape[1:], block.specs[value].dtype, None if like is None else block.inputs.index(like))
-            for value, like in block.totals
-        ]
-        self._ragged = [i for i, buffer in enumerate(self._lowered.program.buffers) if buffer.ragged]
+        self._outputs = [rows(i, number, number) for i, number in enumerate(block.outputs, first_output)]
+        self._totals = [rows(i, *total) for i, total in enumerate(block.totals, first_output + len(block.outputs))]
+        self._checkpoints = [(math.prod(block.specs[n].shape[1:]), block.specs[n].dtype) for n in block.checkpointed]
+        self._ragged = [i for i in lowered.program.buffers if arrays[i].run is not None]
+        self._has_parts = any(each.parts > 1 for each in self._outputs + self._totals)
 
-    def __call__(
-        self, schedule: Schedule, inputs: Sequence[LoDTensor]
-    ) -> tuple[list[LoDTensor], list[LoDTensor], list[LoDTensor]]:
-        """The outputs, final memories and totals. Nothing goes on the tape."""
+    def __call__(self, schedule: Schedule, inputs: Sequence[LoDTensor], checkpoints: Sequence[Array] = ()) -> Written:
+        """A backward loop is given the checkpoints that its forward loop wrote. Nothing goes on the tape."""
         kernels, lowered, steps, wrap = self._backend, self._lowered, schedule.steps, LoDTensor._wrap
-        for pair in lowered.agreements:
-            self._check_lengths(pair, inputs, steps)
-
         tensors, finals, outputs, totals = list(inputs), [], [], []
-        for position, row_shape, zeros in self._memories:
-            init, shape = inputs[position], (steps.count, *row_shape)
-            data = kernels.zeros(shape, init._dtype) if init is zeros else kernels.broadcast(init._data, shape)
-            tensors[position] = wrap(kernels, data)
+        for position, (row_shape, dtype, carrier, _), zeros in self._memories:
+            init, structure = inputs[position], None if carrier is None else inputs[carrier]._lod
+            shape = (structure.levels[0].total if structure else steps.count, *row_shape)
+            data = kernels.zeros(shape, dtype) if init is zeros else kernels.broadcast(init._data, shape)
+            tensors[position] = wrap(kernels, data, structure and (init._lod or structure))
             finals.append(tensors[position])
-        for row_shape, dtype, symbolic in self._outputs:
-            rows = self._per_step(lowered.carriers[symbolic], inputs, steps) if symbolic else None
+        for pair in lowered.agreements:
+            self._check_lengths(pair, tensors, steps)
+        for row_shape, dtype, carrier, _ in self._outputs:
+            rows = None if carrier is None else self._per_step(carrier, tensors, steps)
             outputs.append(
                 wrap(kernels, kernels.empty(((rows or steps).total, *row_shape), dtype), rows and LoD((rows,)))
             )
-        for row_shape, _, like in self._totals:
-            structure = None if like is None else inputs[like]._lod
+        for row_shape, dtype, carrier, _ in self._totals:
+            structure = None if carrier is None else tensors[carrier]._lod
             shape = (structure.levels[0].total if structure else steps.count, *row_shape)
-            totals.append(wrap(kernels, kernels.zeros(shape, FLOAT64), structure))
-        if steps.total == 0:
-            return outputs, finals, self._rounded(totals) if totals else totals
+            totals.append(wrap(kernels, kernels.empty(shape, dtype), structure))
+        if self._checkpoints:
+            spans = steps.total // SPAN + steps.count
+            checkpoints = [kernels.empty((spans, size), dtype) for size, dtype in self._checkpoints]
+        if steps.count:
+            self._run(schedule, tensors + outputs + totals, inputs, checkpoints)
+        if self._has_parts:
+            outputs, totals = list(map(self._whole, outputs, self._outputs)), list(map(self._whole, totals, self._totals))
+        return Written(outputs, finals, totals, checkpoints)
 
-        tensors += outputs + totals
-        buffers, reports = list(map(_DATA, tensors)), []
+    def _run(
+        self, schedule: Schedule, tensors: list[LoDTensor], inputs: Sequence[LoDTensor], checkpoints: Sequence[Array]
+    ) -> None:
+        kernels, buffers, reports = self._backend, [*map(_DATA, tensors), *checkpoints], []
         if self._block.stop:
-            buffers.append(kernels.empty((steps.count,), BOOL))
-        for extra in lowered.extras:
-            if isinstance(extra, CheckIds):
+            buffers.append(kernels.empty((schedule.steps.count,), BOOL))
+        for extra in self._lowered.extras:
+            if isinstance(extra, Weight):
+                buffers.append(inputs[extra.position]._packed(extra.transposed))
+            elif isinstance(extra, Report):
                 buffers.append(kernels.zeros((2,), INT64))
                 reports.append((extra, buffers[-1]))
             else:
-                buffers.append(inputs[extra[0]]._packed(extra[1]))
+                buffers.append(buffers[extra.position])
         extents = [tensors[i]._lod.levels[0] for i in self._ragged] if self._ragged else ()
-        self._loop(steps, buffers, extents, schedule.reverse, schedule.path, mode.fast)
+        self._loop(schedule.steps, buffers, extents, schedule.reverse, schedule.path, mode.fast)
         for check, report in reports:
             failed, index = kernels.to_host(report)
             if failed:
-                raise check.error(index)
-        return outputs, finals, self._rounded(totals) if totals else totals
+                raise CheckIds(*check).error(index)
 
-    def _rounded(self, totals: list[LoDTensor]) -> list[LoDTensor]:
-        """Each in the dtype of its terms."""
-        kernels = self._backend
-        return [
-            LoDTensor._wrap(kernels, kernels.map(conversion(dtype), [x._data], x._shape)[0], x._lod)
-            for x, (_, dtype, _) in zip(totals, self._totals, strict=True)
-        ]
+    def _whole(self, x: LoDTensor, rows: _Rows) -> LoDTensor:
+        if rows.parts == 1:
+            return x
+        count, _, *shape = x._shape
+        total = self._backend.reduce("sum", x._data.reshape(count, rows.parts, math.prod(shape)))
+        return LoDTensor._wrap(self._backend, total.reshape(count, *shape), x._lod)
 
     def _per_step(self, position: int, inputs: Sequence[LoDTensor], steps: Segments) -> Segments:
         """How many rows of a ragged input each step sees."""

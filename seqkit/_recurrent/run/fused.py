@@ -5,9 +5,12 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from seqkit_kernels.backend import Backend
+import numpy as np
+
+from seqkit_kernels.backend import Array, Backend
 from seqkit_kernels.formula import FLOAT32
 from seqkit_kernels.once import cached_property
+from seqkit_kernels.program import SPAN
 from seqkit_kernels.segments import Segments
 
 from ..._compiler.differentiate import differentiate
@@ -23,39 +26,46 @@ from .schedule import Results, Schedule
 _SPEC = attrgetter("_shape", "_dtype", "_lod")
 
 
+def _spans(allowed: Segments, taken: Segments) -> np.ndarray:
+    """For each row of a checkpoint buffer for the steps `taken`, that of a buffer for the steps `allowed`."""
+    old, new = (steps.offsets // SPAN + np.arange(steps.count + 1) for steps in (allowed, taken))
+    return np.minimum(np.arange(new[-1]) + np.repeat((old - new)[:-1], np.diff(new)), old[-1] - 1)
+
+
 class FusedLoop:
     """For one device and one choice of the inputs that need gradients."""
 
     def __init__(self, block: Block, backend: Backend, wanted: Sequence[bool]) -> None:
         self._block, self._backend = block, backend
         self._backward = differentiate(block, wanted, backend) if any(wanted) else None
-        self._written = block.outputs + (self._backward.saved if self._backward else ())
-        places = {number: place for place, number in enumerate(block.inputs + self._written)}
+        forward = self._backward.forward if self._backward else block
+        places = {number: place for place, number in enumerate(block.inputs + forward.outputs)}
         self._kept = {n: places[source] for n, source in self._backward.from_forward.items()} if self._backward else {}
-        self._forward_loop = CompiledLoop(block._replace(outputs=self._written), backend)
+        self._forward_loop = CompiledLoop(forward, backend)
 
     @cached_property
     def _backward_loop(self) -> CompiledLoop:
         assert self._backward is not None
-        return CompiledLoop(self._backward.loop, self._backend)
+        return CompiledLoop(self._backward.loop, self._backend, partial_sums=True)
 
     def __call__(self, schedule: Schedule, inputs: Sequence[LoDTensor]) -> Results:
         block = self._block
-        written, finals, _ = self._forward_loop(schedule, inputs)
+        written, finals, _, checkpoints = self._forward_loop(schedule, inputs)
         if block.stop:  # each sequence had room for the most steps allowed; close the gaps
             steps = Segments(finals[0]._host()[:, 0].copy())
             items = schedule.steps.offsets[steps.seq_ids] + steps.positions
+            checkpoints = [self._backend.gather(x, self._backend.from_host(_spans(schedule.steps, steps))) for x in checkpoints]
             written, schedule = [take(y, items) for y in written], schedule._replace(steps=steps)
         count = len(block.outputs)
         if self._backward is None:
             return Results(written, finals, schedule.steps)
         results, known = written[:count] + finals, [*inputs, *written]
         kept = dict(zip(self._kept, map(known.__getitem__, self._kept.values()), strict=True))
-        rule = partial(self._gradients, schedule, kept, list(map(_SPEC, results)))
+        rule = partial(self._gradients, schedule, kept, checkpoints, list(map(_SPEC, results)))
         results = tape.record("a recurrent block", rule, inputs, results)
         return Results(results[:count], results[count:], schedule.steps)
 
-    def _gradients(self, schedule: Schedule, kept: Values, specs: list[Any], *dys: LoDTensor | None) -> Gradients:
+    def _gradients(self, schedule: Schedule, kept: Values, checkpoints: list[Array], specs: list[Any], *dys: LoDTensor | None) -> Gradients:
         assert self._backward is not None
         backward, loop = self._backward, self._backward.loop
         values = kept | backward.constants
@@ -68,8 +78,8 @@ class FusedLoop:
                     dy = LoDTensor._wrap(self._backend, self._backend.zeros(shape, dtype), structure)
                 values[number] = dy
             inputs = list(map(values.__getitem__, loop.inputs))
-            outputs, finals, totals = self._backward_loop(
-                Schedule(schedule.steps, not schedule.reverse, schedule.path), inputs
+            outputs, finals, totals, _ = self._backward_loop(
+                Schedule(schedule.steps, not schedule.reverse, schedule.path), inputs, checkpoints
             )
             values.update(zip(loop.outputs + loop.memories + backward.totals, outputs + finals + totals, strict=True))
             evaluate(backward.tail, values)

@@ -1,0 +1,113 @@
+"""Decide how the backward loop gets each forward value that it needs: saved, computed again, or replayed.
+
+A state of 64 KB cannot be saved at every step. So a large memory is saved once in each span of steps, and the backward
+loop replays the span. Small values, the results of products and sums among them, are saved at every step, which leaves
+a replay little more than the update itself. Values with a run of rows would take steps x static rows of memory, and are
+computed again.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._core.lowering import Lowering, Row, View
+from .._primitives.dense import Broadcast, Detach, Map, Reduce, Reshape
+from .._primitives.layout import Slice, Split, Transpose
+from .._primitives.products import MatMul
+from .._primitives.sequence import Pool
+from .graph import Block, Node, Replay, inputs_of, needed_for
+from .sizes import arithmetic, large_values, one_row
+
+_CHEAP = 3  # operations for each element that cost less than saving it
+
+
+class Saving(NamedTuple):
+    """In the forward loop's numbers. Its inputs and outputs are at hand anyway."""
+
+    saved: tuple[int, ...]
+    recomputed: tuple[Node, ...]
+    replay: Replay | None
+
+
+@dataclass(frozen=True)
+class _ReduceInOrder(Reduce):
+    def lower(self, step: Lowering, out: Row, x: View) -> View:
+        return step.reduce(self.kind, x, self.axis, in_order=True)
+
+
+def replayable(loop: Block) -> Block:
+    """Reductions with large results take their terms in order, so that a replay gives the forward loop's very bits."""
+    large = large_values(loop)
+    nodes = [
+        node._replace(op=_ReduceInOrder(node.op.kind, node.op.axis))
+        if isinstance(node.op, Reduce) and node.outputs[0] in large
+        else node
+        for node in loop.nodes
+    ]
+    return loop._replace(nodes=tuple(nodes))
+
+
+def saving(loop: Block, for_step: Collection[int], for_tail: Collection[int]) -> Saving:
+    """The backward step needs some values, and the work after the loop needs others for all steps at once."""
+    large = {number for number in large_values(loop) if loop.specs[number].lod is None}
+    again = [node for node in loop.nodes if _is_never_saved(loop, node, large, for_tail)]
+    pairs = [(old, new) for old, new in zip(loop.memories, loop.updates, strict=True) if old in large]
+    memories, updates = tuple(old for old, _ in pairs), tuple(new for _, new in pairs)
+    replayed = needed_for(again, updates)
+
+    from_replay = {n for node in replayed for n in node.outputs if n in updates or _is_costly(node)} & large
+    recomputed = needed_for([node for node in again if from_replay.isdisjoint(node.outputs)], [*for_step, *for_tail])
+    needed = {*for_step, *for_tail, *inputs_of(recomputed)}
+    if replaying := not needed.isdisjoint([*memories, *from_replay]):
+        kept = tuple(sorted(needed & from_replay))
+        needed |= {*updates, *inputs_of(replayed)}
+    needed -= {number for node in again for number in node.outputs}
+
+    saved, derived = _small_values(loop, needed.difference(memories), for_tail)
+    again = [node for node in loop.nodes if node in derived or node in again]
+    replay = Replay(needed_for(again, updates), memories, updates, kept) if replaying else None
+    again = [node for node in again if from_replay.isdisjoint(node.outputs)]
+    return Saving(saved, needed_for(again, [*for_step, *for_tail]), replay)
+
+
+def _is_never_saved(loop: Block, node: Node, large: set[int], for_tail: Collection[int]) -> bool:
+    if loop.specs[node.outputs[0]].lod:
+        return True
+    if large.isdisjoint(node.outputs):
+        return isinstance(node.op, Reshape | Detach) and node.outputs[0] not in for_tail
+    return not isinstance(node.op, MatMul | Pool)
+
+
+def _is_costly(node: Node) -> bool:
+    return isinstance(node.op, Reduce) or (isinstance(node.op, Map) and arithmetic(node.op.formula) > _CHEAP)
+
+
+def _small_values(loop: Block, needed: set[int], for_tail: Collection[int]) -> tuple[tuple[int, ...], set[Node]]:
+    """Those to save, and the nodes that cheaply give the others from them."""
+    saved = [number for number in loop.memories if number in needed]
+    at_hand = [*loop.steps, *loop.statics, *loop.shared, *saved]
+    costs: dict[int, float] = dict.fromkeys(at_hand, 0)
+    derived: set[Node] = set()
+    for node in loop.nodes:
+        cost = _cost(loop, node) + sum(costs.get(number, math.inf) for number in node.inputs)
+        stored = [n for n in node.outputs if n in needed and (cost > _CHEAP or n in for_tail or n in loop.outputs)]
+        if stored:
+            saved += (chosen := [number for number in node.outputs if number in needed])
+            costs |= dict.fromkeys(chosen, 0)
+        elif cost <= _CHEAP:
+            derived.add(node)
+            costs |= dict.fromkeys(node.outputs, cost)
+    return tuple(saved), derived
+
+
+def _cost(loop: Block, node: Node) -> float:
+    """Infinite unless it surely gives the same bits again. A sum of matrices may have been fused with a product."""
+    if loop.specs[node.outputs[0]].lod:
+        return math.inf
+    if isinstance(node.op, Reshape | Detach | Broadcast | Transpose | Split | Slice):
+        return 0
+    axes = sum(size > 1 for size in one_row(loop.specs[node.outputs[0]]))
+    if isinstance(node.op, Map) and (axes < 2 or node.op.formula.instructions[-1].name not in ("add", "sub")):
+        return arithmetic(node.op.formula)
+    return math.inf
