@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .formula import Formula
-from .program import Traits, Program
+from .program import Program, Traits
 from .segments import Segments
 from .windows import Windows
 

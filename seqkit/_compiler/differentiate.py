@@ -86,7 +86,9 @@ def differentiate(block: Block, wanted: Sequence[bool], backend: Backend) -> Bac
             gradient = trace.symbol(block.specs[number])
             totals[gradient._number] = total
         gradients.append(gradient._number if isinstance(gradient, Symbol) else None)
-    body, tail = _split_tail(trace, updates, gradients, totals, tiled=not large_values(block).isdisjoint(block.memories))
+    body, tail = _split_tail(
+        trace, updates, gradients, totals, tiled=not large_values(block).isdisjoint(block.memories)
+    )
     step_gradients = [number for number in gradients[: len(block.steps)] if number is not None]
 
     ours = {number: symbol._number for number, symbol in fed.items()}

@@ -126,6 +126,8 @@ class Lowered:
         """Memories may swap, so a next value that is a view of one goes through a copy."""
         emit = self._emit
         emit.phase = "step"
-        staged = [(old, emit.copy(new) if new.array in emit.draft.memories else new) for old, new in pairs if old != new]
+        staged = [
+            (old, emit.copy(new) if new.array in emit.draft.memories else new) for old, new in pairs if old != new
+        ]
         for old, new in staged:
             emit.assign(old, new.load())

@@ -55,7 +55,9 @@ def partition(block: Block) -> Plan:
     made = {*block.memories, *(number for node in looped for number in node.outputs)}
     ragged = {block.specs[number].lod for number in block.memories} - {None}
     carriers = [number for number in block.statics if block.specs[number].lod in ragged]
-    read = [number for number in unique([*inputs_of(looped), *block.updates, *block.stop, *carriers]) if number not in made]
+    read = [
+        number for number in unique([*inputs_of(looped), *block.updates, *block.stop, *carriers]) if number not in made
+    ]
     steps, statics, shared = (
         tuple(number for number in read if phase[number] == wanted)
         for wanted in (Phase.STEP, Phase.STATIC, Phase.SHARED)

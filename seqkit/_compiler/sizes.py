@@ -31,7 +31,9 @@ def row_size(spec: Spec) -> int:
 
 def large_values(block: Block) -> frozenset[int]:
     """Those that would dwarf a loop's inputs, outputs and products if they were stored for every step."""
-    products = [n.outputs[0] for n in block.nodes if isinstance(n.op, MatMul) and len(block.specs[n.outputs[0]].shape) == 2]
+    products = [
+        n.outputs[0] for n in block.nodes if isinstance(n.op, MatMul) and len(block.specs[n.outputs[0]].shape) == 2
+    ]
     usual = max((row_size(block.specs[number]) for number in (*block.steps, *block.outputs, *products)), default=0)
     return frozenset(
         number

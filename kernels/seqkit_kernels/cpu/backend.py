@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..backend import Loop, Shape, first_outside
-from ..formula import INT64
+from ..formula import FLOAT32, INT64
 from ..once import once
-from ..program import Program
+from ..program import Program, Traits
 from ..segments import Segments
-from . import convolution, crf, ctc, folding, loop, matmul, memory, outer, pointwise, reduce, scatter, softmax
+from . import convolution, crf, ctc, folding, matmul, memory, outer, pointwise, reduce, scatter, softmax
+from .codegen.target import host_target
+from .recurrent import loop
 
 
 @once
@@ -105,6 +107,10 @@ class CpuBackend:
             arrays = a.ravel(), a_steps.offsets, b.ravel(), b_steps.offsets, out.ravel()
             _decoding().edit_distance(a_steps.total * b_steps.longest, *arrays)
         return out
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(host_target().lanes(FLOAT32), stacked_products=True, rereads_outputs=True)
 
     def compile_loop(self, program: Program) -> Loop:
         return loop.compile_loop(program)

@@ -128,13 +128,15 @@ def kernels(dtype: np.dtype) -> _Kernels:
 
 
 def pack(matrix: np.ndarray, transposed: bool) -> PackedMatrix:
-    depth, width = matrix.shape[::-1] if transposed else matrix.shape
+    """A matrix, or a stack of them."""
+    depth, width = matrix.shape[:-3:-1] if transposed else matrix.shape[-2:]
     panel = host_target().panel(matrix.dtype)
-    panels = memory.empty((-(-width // panel), depth, panel), matrix.dtype).view(PackedMatrix)
+    panels = memory.empty((*matrix.shape[:-2], -(-width // panel), depth, panel), matrix.dtype).view(PackedMatrix)
     panels.width = width
     if matrix.size:
-        tasks, strides = threads.share(matrix.size, 1 << 14), (1, depth) if transposed else (width, 1)
-        threads.pool().run(kernels(matrix.dtype).pack, tasks, (tasks, *strides, depth, width), (matrix, panels))
+        tasks, strides = threads.share(depth * width, 1 << 14), (1, depth) if transposed else (width, 1)
+        for arrays in zip(matrix, panels, strict=True) if matrix.ndim == 3 else [(matrix, panels)]:
+            threads.pool().run(kernels(matrix.dtype).pack, tasks, (tasks, *strides, depth, width), arrays)
     return panels
 
 

@@ -91,7 +91,9 @@ def _write_outputs_in_place(draft: Draft, traits: Traits) -> None:
 
     def rewritten(work: Work) -> Work:
         if isinstance(work, Product):
-            return work._replace(target=moved(work.target), left=moved(work.left), addend=work.addend and moved(work.addend))
+            return work._replace(
+                target=moved(work.target), left=moved(work.left), addend=work.addend and moved(work.addend)
+            )
         return with_accesses(work, moved)
 
     draft.phases["step"] = list(map(rewritten, kept))

@@ -36,7 +36,9 @@ def tile(draft: Draft, partial_sums: bool) -> None:
         options = []
         for number, size in enumerate(state.shape):
             each = _tile_size(size, state.size // size, _LARGEST if draft.tiles else _TILE)
-            partial = _partial_arrays(draft, classes, axis := classes.of_array(largest, number)) if each < size else None
+            partial = (
+                _partial_arrays(draft, classes, axis := classes.of_array(largest, number)) if each < size else None
+            )
             if partial is not None and (partial_sums or not partial):
                 options.append((sum(draft.arrays[n].size for n in partial) * size // each, number, each, axis, partial))
         if not options:
@@ -47,7 +49,9 @@ def tile(draft: Draft, partial_sums: bool) -> None:
 
 def _tile_size(size: int, rest: int, wanted: int) -> int:
     """How much of an axis a tile takes, when each index has `rest` elements."""
-    divisors = [n for n in range(1, min(size // 2, 4 * wanted) + 1) if size % n == 0 and (rest >= _LEAST or n >= _LANES)]
+    divisors = [
+        n for n in range(1, min(size // 2, 4 * wanted) + 1) if size % n == 0 and (rest >= _LEAST or n >= _LANES)
+    ]
     divisors = [n for n in divisors if rest >= _LEAST or n % 16 == 0] or divisors
     enough = [n for n in divisors if n * rest >= wanted]
     return enough[0] if enough else max([n for n in divisors if n * rest >= _LEAST], default=size)

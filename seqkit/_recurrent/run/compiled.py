@@ -92,7 +92,10 @@ class CompiledLoop:
         if steps.count:
             self._run(schedule, tensors + outputs + totals, inputs, checkpoints)
         if self._has_parts:
-            outputs, totals = list(map(self._whole, outputs, self._outputs)), list(map(self._whole, totals, self._totals))
+            outputs, totals = (
+                list(map(self._whole, outputs, self._outputs)),
+                list(map(self._whole, totals, self._totals)),
+            )
         return Written(outputs, finals, totals, checkpoints)
 
     def _run(

@@ -54,7 +54,9 @@ class FusedLoop:
         if block.stop:  # each sequence had room for the most steps allowed; close the gaps
             steps = Segments(finals[0]._host()[:, 0].copy())
             items = schedule.steps.offsets[steps.seq_ids] + steps.positions
-            checkpoints = [self._backend.gather(x, self._backend.from_host(_spans(schedule.steps, steps))) for x in checkpoints]
+            checkpoints = [
+                self._backend.gather(x, self._backend.from_host(_spans(schedule.steps, steps))) for x in checkpoints
+            ]
             written, schedule = [take(y, items) for y in written], schedule._replace(steps=steps)
         count = len(block.outputs)
         if self._backward is None:
@@ -65,7 +67,9 @@ class FusedLoop:
         results = tape.record("a recurrent block", rule, inputs, results)
         return Results(results[:count], results[count:], schedule.steps)
 
-    def _gradients(self, schedule: Schedule, kept: Values, checkpoints: list[Array], specs: list[Any], *dys: LoDTensor | None) -> Gradients:
+    def _gradients(
+        self, schedule: Schedule, kept: Values, checkpoints: list[Array], specs: list[Any], *dys: LoDTensor | None
+    ) -> Gradients:
         assert self._backward is not None
         backward, loop = self._backward, self._backward.loop
         values = kept | backward.constants

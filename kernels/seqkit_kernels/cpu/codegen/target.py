@@ -27,6 +27,10 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def registers(self) -> int:
+        return 8 * SHAPES[self.shape][1]
+
     def lanes(self, dtype: np.dtype) -> int:
         return SHAPES[self.shape][0] // max(dtype.itemsize, 4)
 
