@@ -19,14 +19,24 @@ def as_matrix(x: LoDTensor) -> Array:
     return x._data if len(x._shape) == 2 else x._data.reshape(math.prod(x._shape[:-1]), x._shape[-1])
 
 
+def _by_head(kernels: Backend, x: LoDTensor) -> list[Array]:
+    """A matrix for each head of `x [..., heads, width]`."""
+    rows, (heads, width) = math.prod(x._shape[:-2]), x._shape[-2:]
+    whole = x._data.reshape(rows, heads, width)
+    return [kernels.slice(whole, head, head + 1).reshape(rows, width) for head in range(heads)]
+
+
 @dataclass(frozen=True)
 class MatMul(Op):
-    """`x @ weight`, or `x @ weight.T`, over the last axis of `x`. A third input is where each sum starts."""
+    """`x @ weight`, or `x @ weight.T`, over the last axis of `x`. A third input is where each sum starts.
+
+    A `weight [heads, I, J]` has a matrix for each head of `x [..., heads, I]`, and takes no third input.
+    """
 
     transposed: bool = False
 
     def infer(self, x: LoDTensor, weight: LoDTensor, *addend: LoDTensor) -> Spec:
-        depth, width = weight._shape[::-1] if self.transposed else weight._shape
+        depth, width = weight._shape[:-3:-1] if self.transposed else weight._shape[-2:]
         if ROWS in weight._shape:
             raise bad_value(
                 "matmul: a step value on the right would mix the sequences of a block. "
@@ -45,8 +55,18 @@ class MatMul(Op):
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor, weight: LoDTensor, *addend: LoDTensor) -> Array:
         if 0 in out.shape:  # not even worth packing the weight for
             return kernels.empty(out.shape, out.dtype)
+        if len(weight._shape) == 3:
+            return self._each_head(kernels, x, weight).reshape(out.shape)
         start = addend[0]._data if addend else None
         return kernels.matmul(as_matrix(x), weight._packed(self.transposed), start, mode.fast).reshape(out.shape)
+
+    def _each_head(self, kernels: Backend, x: LoDTensor, weight: LoDTensor) -> Array:
+        stack, parts = weight._data.reshape(1, weight._shape[0], math.prod(weight._shape[1:])), []
+        for head, rows in enumerate(_by_head(kernels, x)):
+            matrix = kernels.slice(stack, head, head + 1).reshape(weight._shape[1:])
+            part = kernels.matmul(rows, kernels.pack(matrix, self.transposed), None, mode.fast)
+            parts.append(part.reshape(part.shape[0], 1, part.shape[1]))
+        return kernels.concat(parts)
 
     def keep(self, inputs: Sequence[LoDTensor], outputs: Sequence[LoDTensor]) -> Sequence[Any]:
         return inputs[:2]
@@ -58,7 +78,8 @@ class MatMul(Op):
             bias = saved.shapes[2]
             if math.prod(bias[:-1]) == 1:
                 return [dx, *apply(OuterAndSum(bias), x, dy)]
-        dweight = apply(Outer(), *((dy, x) if self.transposed else (x, dy))) if saved.wanted[1] else None
+        outer = Outer(by_head=len(weight._shape) == 3)
+        dweight = apply(outer, *((dy, x) if self.transposed else (x, dy))) if saved.wanted[1] else None
         return [dx, dweight, *(sum_to(dy, shape) if saved.wanted[2] else None for shape in saved.shapes[2:])]
 
 
@@ -66,13 +87,18 @@ class MatMul(Op):
 class Outer(Op):
     """`x.T @ y`, summed over all rows: the gradient of a weight."""
 
+    by_head: bool = False
     differentiable = False
 
     def infer(self, x: LoDTensor, y: LoDTensor) -> Spec:
-        return Spec((x._shape[-1], y._shape[-1]), x._dtype)
+        return Spec((*x._shape[-1 - self.by_head :], y._shape[-1]), x._dtype)
 
     def forward(self, kernels: Backend, out: Spec, x: LoDTensor, y: LoDTensor) -> Array:
-        return kernels.outer(as_matrix(x), as_matrix(y), mode.fast)
+        if not self.by_head:
+            return kernels.outer(as_matrix(x), as_matrix(y), mode.fast)
+        pairs = zip(_by_head(kernels, x), _by_head(kernels, y), strict=True)
+        parts = [kernels.outer(a, b, mode.fast).reshape(1, *out.shape[1:]) for a, b in pairs]
+        return kernels.concat(parts).reshape(out.shape)
 
 
 @dataclass(frozen=True)
