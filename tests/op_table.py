@@ -113,6 +113,11 @@ def _like_numpy(name, *inputs, variant="", reads="row", differentiable=True, **k
     return Case(f"{name} {variant}".strip(), op, reference, inputs or (X,), reads, differentiable=differentiable)
 
 
+def _einsum(subscripts, *inputs, reads="row"):
+    op, reference = (lambda *xs, m=module: m.einsum(subscripts, *xs) for module in (ops, np))
+    return Case(f"einsum {subscripts}", op, reference, inputs, reads)
+
+
 def _pool(kind, reduce, pad=0.0, x=X):
     def reference(s):
         return reduce(s)[None] if len(s) else np.full((1, *s.shape[1:]), pad)
@@ -177,6 +182,17 @@ SHAPES = [
     _like_numpy("matmul", MATRIX, shared(3, 4)),
     _like_numpy("matmul", X, shared(WIDTH), variant="by a vector"),
     _like_numpy("matmul", MATRIX, Input((3, 2)), variant="of stacks"),
+    _like_numpy("matmul", Input((3, 2)), shared(1, 2, 4), variant="by a stack of one"),
+    _like_numpy("matmul", Input((2, 1, 3)), shared(2, 3, 4), variant="by head"),
+    _einsum("bhk,bhkv->bhv", MATRIX, Input((2, 3, 4))),
+    _einsum("bdn,bn->bd", MATRIX, Input((3,))),
+    _einsum("bki,bkj->bji", MATRIX, Input((2, 4))),
+    _einsum("bh,bhk,bhv->bhkv", Input((2,)), MATRIX, Input((2, 2))),
+    _einsum("bi,ji->bj", X, shared(3, WIDTH)),
+    _einsum("...ii", Input((3, 3))),
+    _einsum("bi,bj->ij", X, Input((2,)), reads="batch"),
+    _like_numpy("swapaxes", Input((2, 3, 2)), axis1=-1, axis2=1),
+    _same("mT", lambda x: x.mT, MATRIX),
     Case("reshape", lambda x: ops.reshape(x, [-1, 3, 2]), lambda x: x.reshape(len(x), 3, 2), (MATRIX,)),
     _like_numpy("transpose", Input((2, 3, 2)), axes=(0, 2, 3, 1)),
     Case("stack", lambda *xs: ops.stack(xs, 1), lambda *xs: np.stack(xs, 1), (X, X)),

@@ -134,6 +134,12 @@ class Backend(Protocol):
     def outer_and_sum(self, x: Array, y: Array, fast: bool = False) -> tuple[Array, Array]:
         """`x.T @ y`, and the sum of the rows of `y` as one row: the gradients of a weight and of its bias."""
 
+    def batched_matmul(self, a: Array, b: Array, a_transposed: bool, b_transposed: bool) -> Array:
+        """`[B, m, n]` from `[B, m, k]` and `[B, k, n]`, of which at most one has its matrices transposed.
+
+        The order of a sum depends on `k` and `b_transposed` alone, so the rows of a batch may lie along B, m or n.
+        """
+
     def unfold(self, x: Array, windows: Windows, fill: float) -> Array:
         """`[rows, taps, windows]` from `[rows, pixels]`, with `fill` outside the image."""
 

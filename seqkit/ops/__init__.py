@@ -3,6 +3,7 @@
 from . import _methods as _methods
 from ._alignment import crf_decoding, ctc_greedy_decoder, ctc_loss, edit_distance, linear_chain_crf
 from ._context import row_conv, sequence_conv, sequence_enumerate
+from ._einsum import einsum
 from ._indexing import embedding, take_along_axis, top_k
 from ._lengths import (
     sequence_concat,
@@ -33,7 +34,7 @@ from ._pointwise import (
 from ._recurrent import dynamic_gru, dynamic_lstm
 from ._reduce import argmax, cross_entropy, log_softmax, logsumexp, max, mean, mse, softmax, sum
 from ._sequence import sequence_expand_as, sequence_pool, sequence_softmax
-from ._shape import concat, reshape, split, stack, transpose
+from ._shape import concat, reshape, split, stack, swapaxes, transpose
 
 __all__ = [
     "abs",
@@ -48,6 +49,7 @@ __all__ = [
     "dynamic_gru",
     "dynamic_lstm",
     "edit_distance",
+    "einsum",
     "embedding",
     "exp",
     "linear_chain_crf",
@@ -84,6 +86,7 @@ __all__ = [
     "sqrt",
     "stack",
     "sum",
+    "swapaxes",
     "take_along_axis",
     "tanh",
     "top_k",

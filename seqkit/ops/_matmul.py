@@ -3,15 +3,20 @@
 from .._core.errors import bad_type, bad_value
 from .._core.tensor import LoDTensor, has_rows
 from .._primitives import dense, rules
+from .._primitives.contraction import contract
 from .._primitives.dense import as_tensors
 from .._primitives.products import affine
+from ._einsum import Operand, check_axes, summable_together
+
+_M, _K, _N = map(ord, "mkn")
+_BY_HEAD = " For a matrix per head, write ops.einsum('bhi,hij->bhj', x, weight)."
 
 
 def matmul(a: LoDTensor, b: LoDTensor) -> LoDTensor:
-    """`a @ b`, as in NumPy, with the LoD of `a`. Each row's result is independent of the other rows.
+    """`a @ b`, as in NumPy. Each row's result is independent of the other rows, and keeps their LoD.
 
-    The fast case is a matrix or vector on the right. Stacks of matrices, such as `[T, m, k] @ [T, k, n]`, are
-    multiplied through a temporary of `[T, m, k, n]`, which suits small ones only.
+    Axes before the last two broadcast: `[T, m, k] @ [T, k, n]` and `[m, k] @ [T, k, n]` give `[T, m, n]`, and
+    `[T, H, 1, k] @ [H, k, n]` has a matrix for each head.
     """
     a, b = as_tensors("matmul", a, b)
     if not a.shape or not b.shape or (a.ndim == 1 and has_rows(a)):
@@ -19,17 +24,18 @@ def matmul(a: LoDTensor, b: LoDTensor) -> LoDTensor:
             f"matmul: cannot multiply {rules.show(a.shape)} by {rules.show(b.shape)}; each side needs an axis to "
             "sum over, and on the left that cannot be the rows of sequences."
         )
-    if b.ndim > 2:
-        if a.ndim == 1 or a.shape[-1] != b.shape[-2]:
-            raise bad_value(f"matmul: cannot multiply {rules.show(a.shape)} by the stack {rules.show(b.shape)}.")
-        if "f" not in (a.dtype.kind, b.dtype.kind):  # the products need the room that their sum has
-            a, b = dense.summable(a), dense.summable(b)
-        terms = dense.reshape(a, (*a.shape, 1)) * dense.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
-        total = dense.reduce("sum", terms, terms.ndim - 2)
-        return dense.reshape(total, (*terms.shape[:-2], terms.shape[-1]))
-    if "f" not in (a.dtype.kind, b.dtype.kind):
+    if b.ndim <= 2 and "f" not in (a.dtype.kind, b.dtype.kind):
         raise bad_type(f"matmul: one side must be floating-point, but they are {a.dtype} and {b.dtype}; use .astype().")
-    weight = b if b.dtype.kind == "f" else dense.astype(b, a.dtype)
-    if b.ndim == 2:
-        return affine(a, weight)
-    return dense.reshape(affine(a, dense.reshape(weight, (b.shape[0], 1))), a.shape[:-1])
+    if b.ndim == 2 and (a.ndim <= 2 or a._trace is None):  # what `contract` would choose, without its bookkeeping
+        return affine(a, b if b.dtype.kind == "f" else dense.astype(b, a.dtype))
+    rows, columns = [_M][: a.ndim - 1], [_N][: b.ndim - 1]
+    out = [*range(2 - max(a.ndim, b.ndim), 0), *rows, *columns]
+    a_axes, b_axes = [*range(2 - a.ndim, 0), *rows, _K], [*range(2 - b.ndim, 0), _K, *columns]
+    if a.shape[-1] != (depth := b.shape[b_axes.index(_K)]) and depth >= 0:  # a step value's rows are refused below
+        raise bad_value(
+            f"matmul: cannot multiply {rules.show(a.shape)} by {rules.show(b.shape)}; "
+            f"the left side has {a.shape[-1]} columns, so the right side needs as many rows."
+        )
+    check_axes("matmul", [Operand(a, a_axes), Operand(b, b_axes)], out, _BY_HEAD if b.ndim == 3 else "")
+    a, b = summable_together("matmul", (a, b))
+    return contract(a, a_axes, b, b_axes, out)

@@ -20,6 +20,7 @@ from .._primitives.dense import Map
 from . import _pointwise as pointwise
 from ._indexing import getitem
 from ._matmul import matmul
+from ._shape import swapaxes
 
 _Binary = Callable[[Any, Any], LoDTensor]
 _OPERANDS = (LoDTensor, int, float, list, tuple)
@@ -56,6 +57,11 @@ def astype(self: LoDTensor, dtype: Any) -> LoDTensor:
 def detach(self: LoDTensor) -> LoDTensor:
     """The same values, cut off from the tape."""
     return apply(dense.Detach(), self)
+
+
+def _matrix_transpose(self: LoDTensor) -> LoDTensor:
+    """Each matrix of a stack transposed: `[..., m, n]` gives `[..., n, m]`."""
+    return swapaxes(self, -2, -1)
 
 
 _ARITHMETIC: dict[str, _Binary] = {
@@ -97,7 +103,7 @@ def _array_ufunc(self: LoDTensor, ufunc: Any, method: str, *operands: Any, **opt
 
 
 _invert = Map("invert", lambda x: ~x)
-_METHODS: dict[str, Callable[..., LoDTensor]] = {
+_METHODS: dict[str, Callable[..., LoDTensor] | property] = {
     **{f"__{name}__": _method(function, False) for name, function in _OPERATORS.items()},
     **{f"__r{name}__": _method(function, True) for name, function in _ARITHMETIC.items()},
     "__neg__": lambda self: pointwise.negative(self),
@@ -108,6 +114,7 @@ _METHODS: dict[str, Callable[..., LoDTensor]] = {
     "__array_ufunc__": _array_ufunc,
     "astype": astype,
     "detach": detach,
+    "mT": property(_matrix_transpose),
 }
 
 

@@ -58,6 +58,16 @@ def transpose(x: LoDTensor, axes: Sequence[int] | None = None) -> LoDTensor:
     return apply(Transpose(order), x)
 
 
+def swapaxes(x: LoDTensor, axis1: int, axis2: int) -> LoDTensor:
+    """`x` with two axes exchanged: `[T, A, B]` with 1 and 2 gives `[T, B, A]`. The rows of sequences stay first."""
+    x = as_tensor("swapaxes", x)
+    first, second = sorted(axis_of("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
+    if first == second:
+        return x
+    refuse_moving_rows("swapaxes", x, first)
+    return apply(Transpose(tuple({first: second, second: first}.get(axis, axis) for axis in range(x.ndim))), x)
+
+
 def in_one_dtype(who: str, xs: Any) -> list[LoDTensor]:
     """A non-empty list of tensors, among which integers become what the floats are."""
     if not isinstance(xs, list | tuple):

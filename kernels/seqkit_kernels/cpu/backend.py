@@ -12,7 +12,7 @@ from ..formula import INT64
 from ..once import once
 from ..program import Program
 from ..segments import Segments
-from . import convolution, crf, ctc, folding, loop, matmul, memory, outer, pointwise, reduce, scatter, softmax
+from . import batched, convolution, crf, ctc, folding, loop, matmul, memory, outer, pointwise, reduce, scatter, softmax
 
 
 @once
@@ -31,6 +31,7 @@ class CpuBackend:
     outer, outer_and_sum = staticmethod(outer.outer), staticmethod(outer.outer_and_sum)
     reduce = staticmethod(reduce.reduce)
     matmul = staticmethod(matmul.matmul)
+    batched_matmul = staticmethod(batched.batched_matmul)
     softmax = staticmethod(softmax.softmax)
     unfold = staticmethod(folding.unfold)
     fold = staticmethod(folding.fold)

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ..backend import Shape, first_outside
-from . import alignment, convolution, indexing, matmul, pointwise, reduce
+from . import alignment, batched, convolution, indexing, matmul, pointwise, reduce
 from .device import Device
 from .driver import DeviceArray, Driver
 from .recurrent.loop import CudaLoop
@@ -24,6 +24,7 @@ class CudaBackend:
         self.scatter_add = partial(indexing.scatter_add, self.device)
         self.pack = partial(matmul.pack, self.device)
         self.matmul, self.outer = partial(matmul.matmul, self.device), partial(matmul.outer, self.device)
+        self.batched_matmul = partial(batched.batched_matmul, self.device)
         self.transpose, self.softmax = partial(pointwise.transpose, self.device), partial(reduce.softmax, self.device)
         self.unfold, self.fold = partial(convolution.unfold, self.device), partial(convolution.fold, self.device)
         self.convolve = partial(convolution.convolve, self.device)
