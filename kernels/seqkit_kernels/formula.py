@@ -15,7 +15,7 @@ import numpy as np
 
 BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.float64))
 
-_FLOATING = {"div", "exp", "log", "sqrt", "tanh", "sigmoid"}
+_FLOATING = {"div", "exp", "log", "sqrt", "tanh", "sigmoid", "expm1", "log1p", "sin", "cos", "erf", "normal_cdf"}
 _COMPARISONS = {"lt", "le", "eq", "ne"}
 _ARITHMETIC = {"add", "sub", "mul", "neg", "abs", "floordiv", "mod", "pow", "shl", "shr"}
 _BITWISE = {"and", "or", "xor", "not", "shl", "shr"}
@@ -52,6 +52,9 @@ def cast(x: Expr, dtype: np.dtype) -> Expr:
 
 
 absolute, exp, log, sqrt, tanh, sigmoid = map(_operator, ("abs", "exp", "log", "sqrt", "tanh", "sigmoid"))
+expm1, log1p, sin, cos, erf = map(_operator, ("expm1", "log1p", "sin", "cos", "erf"))
+normal_cdf = _operator("normal_cdf")  # (1 + erf(x / sqrt(2))) / 2, with a small relative error in the lower tail too
+cast_like = _operator("cast_like")  # cast_like(x, model) is x in the type of `model`
 equal, not_equal = _operator("eq"), _operator("ne")
 maximum, minimum = _operator("max"), _operator("min")  # NaN if either operand is
 fma = _operator("fma")  # a * b + c, for floats; rounded once where the processor can
@@ -105,7 +108,7 @@ class Formula:
             elif name == "cast":
                 common = detail
             else:
-                operands = operands[1:] if name == "select" else operands
+                operands = operands[1:] if name in ("select", "cast_like") else operands
                 strong = [types[i][1] for i in operands if self.instructions[i].name != "const"]
                 weak = [types[i][1] for i in operands if self.instructions[i].name == "const"]
                 common = _common_type(name, strong or weak, fractional=FLOAT32 in weak)

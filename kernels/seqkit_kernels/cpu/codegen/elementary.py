@@ -1,4 +1,4 @@
-"""exp, log, tanh and sigmoid as branch-free vector code, for float32 and float64.
+"""exp, log and their close relatives as branch-free vector code, for float32 and float64.
 
 Each is good to a few units in the last place, passes NaN on and saturates for huge arguments.
 """
@@ -6,6 +6,7 @@ Each is good to a few units in the last place, passes NaN on and saturates for h
 import functools
 import math
 import operator
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,15 +18,21 @@ LOWEST = -1e300  # a shift for float64 logarithms that keeps minus infinity from
 
 # ln 2 in two parts. The first ends in enough zero bits for its product with an exponent to be exact.
 _LN2 = {4: (0.693359375, -2.1219444005469058e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
-_EXP_TERMS = {4: 7, 8: 13}  # of the Taylor series on |r| <= ln(2)/2, which then errs by under half an ulp
-_LOG_TERMS = {4: 5, 8: 11}  # likewise for atanh(s)/s on |s| <= 0.172
+# (exp(r) - 1) / r on |r| <= ln(2)/2. For float32, the fit that starts with 1 and has the least largest relative error,
+# 1.3e-8, by Lawson's reweighted least squares. For float64, the Taylor series.
+_EXPM1_OVER_R = {
+    4: [1, 0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882518],
+    8: [1 / math.factorial(k + 1) for k in range(13)],
+}
+_LOG_TERMS = {4: 5, 8: 11}  # of the Taylor series of atanh(s)/s on |s| <= 0.172, which then errs by under half an ulp
 
 
-def _integers(x: Val) -> np.dtype:
+def integers_like(x: Val) -> np.dtype:
     return np.dtype(f"i{x.dtype.itemsize}")
 
 
-def _horner(code: Code, x: Val, coefficients: list[float]) -> Val:
+def horner(code: Code, x: Val, coefficients: Sequence[float]) -> Val:
+    """The polynomial whose constant term comes first."""
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = code.fma(total, x, coefficient)
@@ -33,62 +40,85 @@ def _horner(code: Code, x: Val, coefficients: list[float]) -> Val:
 
 
 def _reduce(code: Code, x: Val) -> tuple[Val, Val, Val]:
-    """Split exp(x) into 2**n * (1 + r*q). Returns r, q, and an integer whose low bits are n."""
-    shifter = 1.5 * 2.0 ** np.finfo(x.dtype).nmant  # adding it rounds to a whole number, left in the low bits
+    """Split exp(x) into scale * (1 + r*q). Returns r, q and the scale.
+
+    The scale is a power of two: 0 just below the normal range, and infinity just above it.
+    """
+    info = np.finfo(x.dtype)
+    shifter = 1.5 * 2.0**info.nmant + (info.maxexp - 1)  # adding it leaves a biased exponent in the low bits
     shifted = code.fma(x, 1 / math.log(2), shifter)
     n, (high, low) = shifted - shifter, _LN2[x.dtype.itemsize]
     r = code.fma(n, -low, code.fma(n, -high, x))
-    q = _horner(code, r, [1 / math.factorial(k + 1) for k in range(_EXP_TERMS[x.dtype.itemsize])])
-    return r, q, shifted.bits(_integers(x))
+    scale = (shifted.bits(integers_like(x)) << info.nmant).bits(x.dtype)
+    return r, horner(code, r, _EXPM1_OVER_R[x.dtype.itemsize]), scale
 
 
-def _power_of_two(n: Val, dtype: np.dtype) -> Val:
-    """2**n from the low bits of n: 0 just below the normal range, infinity just above it."""
-    info = np.finfo(dtype)
-    return ((n + (info.maxexp - 1)) << info.nmant).bits(dtype)
+def _reduce_any(code: Code, x: Val) -> tuple[Val, Val, Val]:
+    """`_reduce` for any x, with a finite scale.
+
+    The last results before overflow need the first power of two after it. The largest float stands in for that, at the
+    cost of one more ulp there, and saves scaling every result twice.
+    """
+    info = np.finfo(x.dtype)
+    r, q, scale = _reduce(code, x.at_least(_underflow(x)).at_most((info.maxexp + 0.25) * math.log(2)))
+    return r, q, scale.at_most(float(info.max))
+
+
+def _underflow(x: Val) -> float:
+    """The argument whose scale is 0."""
+    return (1 - np.finfo(x.dtype).maxexp) * math.log(2)
 
 
 def exp(code: Code, x: Val) -> Val:
-    info = np.finfo(x.dtype)
-    limit = (info.maxexp + info.nmant + 2) * math.log(2)
-    r, q, n = _reduce(code, x.at_least(-limit).at_most(limit))
-    half = n >> 1  # scaling twice reaches both the subnormals and infinity
-    return code.fma(r, q, 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
+    """Results below the normal range may become 0."""
+    r, q, scale = _reduce_any(code, x)
+    return code.fma(r, q, 1) * scale
 
 
 def exp_of_negative(code: Code, x: Val) -> Val:
-    """A cheaper `exp`, for x <= 0, whose results below the normal range become 0."""
-    r, q, n = _reduce(code, x.at_least((1 - np.finfo(x.dtype).maxexp) * math.log(2)))
-    return code.fma(r, q, 1) * _power_of_two(n, x.dtype)
+    """A cheaper `exp`, for x <= 0."""
+    r, q, scale = _reduce(code, x.at_least(_underflow(x)))
+    return code.fma(r, q, 1) * scale
+
+
+def expm1(code: Code, x: Val) -> Val:
+    r, q, scale = _reduce_any(code, x)
+    return code.fma(r * q, scale, scale - 1).call("copysign", x)
 
 
 def sigmoid(code: Code, x: Val) -> Val:
-    r, q, n = _reduce(code, (-x).at_least(-64).at_most(np.finfo(x.dtype).maxexp * math.log(2)))
-    return 1 / code.fma(code.fma(r, q, 1), _power_of_two(n, x.dtype), 1)
+    r, q, scale = _reduce(code, (-x).at_least(-64).at_most(np.finfo(x.dtype).maxexp * math.log(2)))
+    return 1 / code.fma(code.fma(r, q, 1), scale, 1)
 
 
 def tanh(code: Code, x: Val) -> Val:
     """e / (e + 2) with e = exp(2|x|) - 1, which is formed without cancellation and so stays accurate near 0."""
     size = x.call("fabs").at_most(20)
-    r, q, n = _reduce(code, size + size)
-    scale = _power_of_two(n, x.dtype)
+    r, q, scale = _reduce(code, size + size)
     e = code.fma(r * q, scale, scale - 1)
     return (e / (e + 2)).call("copysign", x)
 
 
 def log(code: Code, x: Val) -> Val:
     """With x = 2**n * m and m in [sqrt(1/2), sqrt(2)): n ln 2 + 2 atanh((m - 1) / (m + 1))."""
-    info, integers = np.finfo(x.dtype), _integers(x)
+    info, integers = np.finfo(x.dtype), integers_like(x)
     subnormal = x < float(info.tiny)
     bits = subnormal.choose(x * 2.0**info.nmant, x).bits(integers)
     exponent = (bits - x.like(math.sqrt(0.5)).bits(integers)) >> info.nmant
     m = (bits - (exponent << info.nmant)).bits(x.dtype)
     n = exponent.cast(np.dtype(np.int32)).cast(x.dtype) - subnormal.choose(x.like(info.nmant), 0)
     s, (high, low) = (m - 1) / (m + 1), _LN2[x.dtype.itemsize]
-    series = _horner(code, s * s, [2 / (2 * k + 1) for k in range(_LOG_TERMS[x.dtype.itemsize])])
+    series = horner(code, s * s, [2 / (2 * k + 1) for k in range(_LOG_TERMS[x.dtype.itemsize])])
     result = code.fma(n, high, code.fma(s, series, n * low))
     special = x.equals(0).choose(x.like(-math.inf), (x < 0).choose(x.like(math.nan), x))
     return ((x > 0) & (x < math.inf)).choose(result, special)
+
+
+def log1p(code: Code, x: Val) -> Val:
+    """log(1 + x), corrected to first order for what that sum lost."""
+    rounded = 1 + x
+    lost = ((rounded > 0) & (rounded < math.inf)).choose((x - (rounded - 1)) / rounded, 0)
+    return (log(code, rounded) + lost).call("copysign", x)
 
 
 def log_add(code: Code, *terms: Val) -> Val:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...formula import BOOL, COMBINE, Formula
-from . import elementary
+from . import elementary, gaussian, trigonometry
 from .code import Code, Lanes
 from .values import Val
 
@@ -57,6 +57,7 @@ _RULES: dict[str, Callable[..., Val]] = {
     "abs": _absolute,
     "pow": _power,
     "cast": lambda x: x,
+    "cast_like": lambda x, model: x,
     "sqrt": lambda x: x.call("sqrt"),
     "floordiv": lambda a, b: _divmod(a, b)[0],
     "mod": lambda a, b: _divmod(a, b)[1],
@@ -67,7 +68,11 @@ _RULES: dict[str, Callable[..., Val]] = {
 }
 _ELEMENTARY: dict[str, Callable[..., Val]] = {
     "fma": Code.fma,
-    **{name: getattr(elementary, name) for name in ("exp", "log", "tanh", "sigmoid")},
+    **{name: getattr(elementary, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid")},
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "erf": gaussian.erf,
+    "normal_cdf": gaussian.normal_cdf,
 }
 
 

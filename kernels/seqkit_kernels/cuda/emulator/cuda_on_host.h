@@ -64,4 +64,9 @@ inline void count_in_and_wait(long long* counter, long long complete, int line =
   template <class... Rest> double name(double x, Rest... rest) { return __builtin_##name(x, rest...); }
 EMULATOR_MATH(exp) EMULATOR_MATH(log) EMULATOR_MATH(sqrt) EMULATOR_MATH(tanh) EMULATOR_MATH(fabs)
 EMULATOR_MATH(rint) EMULATOR_MATH(fmod) EMULATOR_MATH(pow) EMULATOR_MATH(fma)
+EMULATOR_MATH(expm1) EMULATOR_MATH(log1p) EMULATOR_MATH(sin) EMULATOR_MATH(cos) EMULATOR_MATH(erf)
+
+// The tail magnifies the rounding of erfc's argument, so that is a long double.
+inline double normcdf(double x) { return __builtin_erfcl(-x / __builtin_sqrtl(2)) / 2; }
+inline float normcdff(float x) { return normcdf(x); }
 #endif

@@ -49,6 +49,17 @@ template <class E> INLINE E op_fma(E a, E b, E c) { return fma(a, b, c); }
 template <class E> INLINE E op_log(E x) { return log(x); }
 template <class E> INLINE E op_sqrt(E x) { return sqrt(x); }
 template <class E> INLINE E op_tanh(E x) { return tanh(x); }
+template <class E> INLINE E op_expm1(E x) { return expm1(x); }
+template <class E> INLINE E op_log1p(E x) { return log1p(x); }
+template <class E> INLINE E op_sin(E x) { return sin(x); }
+template <class E> INLINE E op_cos(E x) { return cos(x); }
+template <class E> INLINE E op_erf(E x) { return erf(x); }
+template <class E> INLINE E op_cast_like(E x, E) { return x; }
+
+template <class E> INLINE E op_normal_cdf(E x) {
+  if constexpr (sizeof(E) == 4) return normcdff(x);
+  else return normcdf(x);
+}
 
 // An exact division has a branch, which would keep the gates of a cell from overlapping.
 template <class E> INLINE E op_sigmoid(E x) {
