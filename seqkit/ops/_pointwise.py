@@ -76,9 +76,8 @@ def abs(x: Any) -> Any:
 @_pointwise(lambda dy, y, x: dy * f.sigmoid(x))
 def softplus(x: Any) -> Any:
     """`log(1 + exp(x))` without overflow, with the shape and LoD of `x`."""
-    small = f.exp(-f.absolute(x * 1.0))  # as a float, since negating an integer may wrap
-    rounded = (1 + small) - 1  # log(1 + small) is corrected for what that sum lost
-    return f.maximum(x, 0) + f.select(f.equal(rounded, 0), small, f.log(1 + small) * (small / rounded))
+    size = f.absolute(x * 1.0)  # as a float, since negating an integer may wrap
+    return f.maximum(x, 0) + f.log1p(f.exp(-size))
 
 
 def _if_larger(a: f.Expr, b: f.Expr, dy: f.Expr) -> f.Expr:
