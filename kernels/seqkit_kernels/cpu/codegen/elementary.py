@@ -18,11 +18,11 @@ LOWEST = -1e300  # a shift for float64 logarithms that keeps minus infinity from
 
 # ln 2 in two parts. The first ends in enough zero bits for its product with an exponent to be exact.
 _LN2 = {4: (0.693359375, -2.1219444005469058e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
-# (exp(r) - 1) / r on |r| <= ln(2)/2. For float32, the fit that starts with 1 and has the least largest relative error,
-# 1.3e-8, by Lawson's reweighted least squares. For float64, the Taylor series.
-_EXPM1_OVER_R = {
-    4: [1, 0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882518],
-    8: [1 / math.factorial(k + 1) for k in range(13)],
+# (exp(r) - 1 - r) / r**2 on |r| <= ln(2)/2. For float32, the fit that gives exp(r) - 1 the least largest relative
+# error, 1.3e-8, by Lawson's reweighted least squares. For float64, the Taylor series.
+_EXP_SERIES = {
+    4: [0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882518],
+    8: [1 / math.factorial(k) for k in range(2, 14)],
 }
 _LOG_TERMS = {4: 5, 8: 11}  # of the Taylor series of atanh(s)/s on |s| <= 0.172, which then errs by under half an ulp
 
@@ -39,8 +39,8 @@ def horner(code: Code, x: Val, coefficients: Sequence[float]) -> Val:
     return total
 
 
-def _reduce(code: Code, x: Val) -> tuple[Val, Val, Val]:
-    """Split exp(x) into scale * (1 + r*q). Returns r, q and the scale.
+def _reduce(code: Code, x: Val) -> tuple[Val, Val]:
+    """Split exp(x) into scale * exp(r), with |r| <= ln(2)/2. Returns r and the scale.
 
     The scale is a power of two: 0 just below the normal range, and infinity just above it.
     """
@@ -49,19 +49,18 @@ def _reduce(code: Code, x: Val) -> tuple[Val, Val, Val]:
     shifted = code.fma(x, 1 / math.log(2), shifter)
     n, (high, low) = shifted - shifter, _LN2[x.dtype.itemsize]
     r = code.fma(n, -low, code.fma(n, -high, x))
-    scale = (shifted.bits(integers_like(x)) << info.nmant).bits(x.dtype)
-    return r, horner(code, r, _EXPM1_OVER_R[x.dtype.itemsize]), scale
+    return r, (shifted.bits(integers_like(x)) << info.nmant).bits(x.dtype)
 
 
-def _reduce_any(code: Code, x: Val) -> tuple[Val, Val, Val]:
+def _reduce_any(code: Code, x: Val) -> tuple[Val, Val]:
     """`_reduce` for any x, with a finite scale.
 
     The last results before overflow need the first power of two after it. The largest float stands in for that, at the
     cost of one more ulp there, and saves scaling every result twice.
     """
     info = np.finfo(x.dtype)
-    r, q, scale = _reduce(code, x.at_least(_underflow(x)).at_most((info.maxexp + 0.25) * math.log(2)))
-    return r, q, scale.at_most(float(info.max))
+    r, scale = _reduce(code, x.at_least(_underflow(x)).at_most((info.maxexp + 0.25) * math.log(2)))
+    return r, scale.at_most(float(info.max))
 
 
 def _underflow(x: Val) -> float:
@@ -69,33 +68,41 @@ def _underflow(x: Val) -> float:
     return (1 - np.finfo(x.dtype).maxexp) * math.log(2)
 
 
+def _small_exp(code: Code, r: Val) -> Val:
+    return horner(code, r, [1, 1, *_EXP_SERIES[r.dtype.itemsize]])
+
+
+def _small_expm1(code: Code, r: Val) -> Val:
+    return code.fma(r * r, horner(code, r, _EXP_SERIES[r.dtype.itemsize]), r)
+
+
 def exp(code: Code, x: Val) -> Val:
     """Results below the normal range may become 0."""
-    r, q, scale = _reduce_any(code, x)
-    return code.fma(r, q, 1) * scale
+    r, scale = _reduce_any(code, x)
+    return _small_exp(code, r) * scale
 
 
 def exp_of_negative(code: Code, x: Val) -> Val:
     """A cheaper `exp`, for x <= 0."""
-    r, q, scale = _reduce(code, x.at_least(_underflow(x)))
-    return code.fma(r, q, 1) * scale
+    r, scale = _reduce(code, x.at_least(_underflow(x)))
+    return _small_exp(code, r) * scale
 
 
 def expm1(code: Code, x: Val) -> Val:
-    r, q, scale = _reduce_any(code, x)
-    return code.fma(r * q, scale, scale - 1).call("copysign", x)
+    r, scale = _reduce_any(code, x)
+    return code.fma(_small_expm1(code, r), scale, scale - 1).call("copysign", x)
 
 
 def sigmoid(code: Code, x: Val) -> Val:
-    r, q, scale = _reduce(code, (-x).at_least(-64).at_most(np.finfo(x.dtype).maxexp * math.log(2)))
-    return 1 / code.fma(code.fma(r, q, 1), scale, 1)
+    r, scale = _reduce(code, (-x).at_least(-64).at_most(np.finfo(x.dtype).maxexp * math.log(2)))
+    return 1 / code.fma(_small_exp(code, r), scale, 1)
 
 
 def tanh(code: Code, x: Val) -> Val:
     """e / (e + 2) with e = exp(2|x|) - 1, which is formed without cancellation and so stays accurate near 0."""
     size = x.call("fabs").at_most(20)
-    r, q, scale = _reduce(code, size + size)
-    e = code.fma(r * q, scale, scale - 1)
+    r, scale = _reduce(code, size + size)
+    e = code.fma(_small_expm1(code, r), scale, scale - 1)
     return (e / (e + 2)).call("copysign", x)
 
 
