@@ -34,5 +34,7 @@ for case in CASES:
     if case.differentiable:
         ops.sum(y).backward()
 ops.sum(nn.Dense(130)(nn.Embedding(3, 2050)(random_tensor(rng, [600]).to("cuda").astype(np.int64) % 3))).backward()
+deep = random_tensor(rng, lengths, 3, 2100, requires_grad=True).to("cuda")
+ops.sum(ops.einsum("bmk,bnk->bmn", deep, deep)).backward()  # a warp for each result, and a sum in pieces
 cupy.cuda.runtime.deviceSynchronize()
 print(f"{len(LOOPS)} loops and {len(CASES)} ops ran")

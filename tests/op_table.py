@@ -134,6 +134,8 @@ def _arithmetic(name, a, b, number, **options):
     ]
 
 
+_PIVOTS = np.array([[0, 4, 0], [0, 0, -4], [4, 0, 0]])  # far from singular, and in need of pivoting
+
 POINTWISE = [
     *(_like_numpy(name) for name in ("abs", "exp", "tanh")),
     *(_like_numpy(name, POSITIVE) for name in ("log", "sqrt")),
@@ -191,6 +193,12 @@ SHAPES = [
     _einsum("bi,ji->bj", X, shared(3, WIDTH)),
     _einsum("...ii", Input((3, 3))),
     _einsum("bi,bj->ij", X, Input((2,)), reads="batch"),
+    Case(
+        "solve",
+        lambda a, b: ops.solve(ops.tanh(a) + _PIVOTS, b),
+        lambda a, b: np.linalg.solve(np.tanh(a) + _PIVOTS, b),
+        (Input((3, 3)), Input((3, 2))),
+    ),
     _like_numpy("swapaxes", Input((2, 3, 2)), axis1=-1, axis2=1),
     _same("mT", lambda x: x.mT, MATRIX),
     Case("reshape", lambda x: ops.reshape(x, [-1, 3, 2]), lambda x: x.reshape(len(x), 3, 2), (MATRIX,)),
@@ -209,11 +217,20 @@ REDUCTIONS = [
     *(_like_numpy(name, variant="of columns", axis=-1, keepdims=True) for name in ("sum", "mean", "max")),
     *(_like_numpy(name, MATRIX, variant="of a middle axis", axis=1) for name in ("sum", "max")),
     _like_numpy("mean", MATRIX, variant="of two axes", axis=(1, 2)),
+    _like_numpy("min", reads="batch"),
+    _like_numpy("min", variant="of columns", axis=-1, keepdims=True),
+    _like_numpy("min", Input((2, 3, 2)), variant="of two axes", axis=(1, 3)),
+    _like_numpy("max", MATRIX, variant="of two axes", axis=(1, 2)),
+    _like_numpy("cumsum", axis=-1),
+    _like_numpy("cumsum", MATRIX, variant="of a middle axis", axis=1),
     Case("argmax", ops.argmax, lambda x: x.argmax(-1), differentiable=False),
     Case("softmax", ops.softmax, lambda x: np.exp(x - _logsumexp(x))),
     Case("softmax middle", lambda x: ops.softmax(x, 1), lambda x: np.exp(x - _logsumexp(x, 1)), (MATRIX,)),
     Case("log_softmax", ops.log_softmax, lambda x: x - _logsumexp(x)),
     Case("logsumexp", ops.logsumexp, lambda x: _logsumexp(x)[:, 0]),
+    Case("softmax two", lambda x: ops.softmax(x, (1, 2)), lambda x: np.exp(x - _logsumexp(x, (1, 2))), (MATRIX,)),
+    Case("log_softmax two", lambda x: ops.log_softmax(x, (-1, 1)), lambda x: x - _logsumexp(x, (1, 2)), (MATRIX,)),
+    Case("logsumexp two", lambda x: ops.logsumexp(x, (1, 2), True), lambda x: _logsumexp(x, (1, 2)), (MATRIX,)),
     Case("cross_entropy", ops.cross_entropy, _cross_entropy, (X, ids())),
     Case("cross_entropy [T, 1]", ops.cross_entropy, _cross_entropy, (X, ids(1))),
     Case("mse", ops.mse, lambda x, y: ((x - y) ** 2).mean(1, keepdims=True), (X, X)),

@@ -3,6 +3,7 @@
 from . import _methods as _methods
 from ._alignment import crf_decoding, ctc_greedy_decoder, ctc_loss, edit_distance, linear_chain_crf
 from ._context import row_conv, sequence_conv, sequence_enumerate
+from ._cumsum import cumsum
 from ._einsum import einsum
 from ._indexing import embedding, take_along_axis, top_k
 from ._lengths import (
@@ -32,9 +33,10 @@ from ._pointwise import (
     zeros_like,
 )
 from ._recurrent import dynamic_gru, dynamic_lstm
-from ._reduce import argmax, cross_entropy, log_softmax, logsumexp, max, mean, mse, softmax, sum
+from ._reduce import argmax, cross_entropy, log_softmax, logsumexp, max, mean, min, mse, softmax, sum
 from ._sequence import sequence_expand_as, sequence_pool, sequence_softmax
 from ._shape import concat, reshape, split, stack, swapaxes, transpose
+from ._solve import solve
 
 __all__ = [
     "abs",
@@ -46,6 +48,7 @@ __all__ = [
     "cross_entropy",
     "ctc_greedy_decoder",
     "ctc_loss",
+    "cumsum",
     "dynamic_gru",
     "dynamic_lstm",
     "edit_distance",
@@ -60,6 +63,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "min",
     "minimum",
     "mse",
     "relu",
@@ -82,6 +86,7 @@ __all__ = [
     "sigmoid",
     "softmax",
     "softplus",
+    "solve",
     "split",
     "sqrt",
     "stack",

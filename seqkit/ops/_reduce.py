@@ -14,6 +14,7 @@ from .._core.tensor import LoDTensor, constant
 from .._primitives import dense, rules
 from .._primitives.dense import Map, as_tensor, as_tensors
 from .._primitives.indexing import checked_ids
+from .._primitives.reductions import reduce_each
 from .._primitives.softmax import Softmax, less_top
 from ._pointwise import exp, log, square, where
 
@@ -39,13 +40,12 @@ def _reduce(kind: str, x: LoDTensor, axes: list[int], keepdims: bool) -> LoDTens
         raise bad_value(f"{kind}: there is nothing to choose from along an empty axis of {rules.show(x.shape)}.")
     shape = tuple(1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes)
     y = dense.summable(x) if kind == "sum" or x.dtype == f.BOOL else x
-    if len(axes) > 1:
+    if len(axes) > 1 and x._trace is None:  # a loop must see which axes are reduced, to tell those that never mix
         if axes == list(range(axes[0], axes[-1] + 1)):  # neighbours, which one pass can take together
             before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
             y, axes = dense.reshape(y, (*before, math.prod(x.shape[a] for a in axes), *after)), axes[:1]
         y = y._alias(None, y._edge) if axes[0] == 0 else y
-    for axis in reversed(axes):
-        y = dense.reduce(kind, y, axis)
+    y = reduce_each(kind, y, axes)
     return dense.reshape(y if kind == "sum" else dense.astype(y, x.dtype), shape)
 
 
@@ -82,6 +82,15 @@ def max(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     return _reduce("max", x, _axes("max", x, axis), keepdims)
 
 
+def min(x: LoDTensor, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+    """The smallest element along `axis`, by default of all. Equal smallest ones share the gradient.
+
+    Reduced axes leave the shape, or with `keepdims` stay with size 1.
+    """
+    x = as_tensor("min", x)
+    return _reduce("min", x, _axes("min", x, axis), keepdims)
+
+
 def _columns(x: LoDTensor, axis: int) -> LoDTensor:
     """0, 1, 2, ... along `axis`, shaped to broadcast against `x`."""
     return constant(np.arange(x.shape[axis]).reshape(-1, *(1,) * (x.ndim - 1 - axis)), f.INT64, x)
@@ -97,41 +106,41 @@ def argmax(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
     return _reduce("min", _column_if_best(x, _reduce("max", x, axes, True), _columns(x, axes[0])), axes, keepdims)
 
 
-def _shifted(who: str, x: LoDTensor, axis: int, finite: bool = True) -> tuple[LoDTensor, LoDTensor, list[int]]:
-    """`x` less its largest element, which exp cannot overflow on; that element; and the axis.
+def _shifted(who: str, x: LoDTensor, axis: Axes, finite: bool = True) -> tuple[LoDTensor, LoDTensor, list[int]]:
+    """`x` less its largest element, which exp cannot overflow on; that element; and the axes.
 
     With `finite`, a largest element of plus infinity counts as 0, so that the sum is infinite rather than NaN.
     """
     x = dense.floating(as_tensor(who, x))
-    axes = _axes(who, x, rules.checked_axis(who, x, axis))
-    top = dense.reduce("max", x.detach(), axes[0])
+    axes = _axes(who, x, axis)
+    top = reduce_each("max", x.detach(), axes)
     top = _finite_shift(top) if finite else top
     return less_top(x, top), top, axes
 
 
-def _softmax(who: str, x: LoDTensor, axis: int, logarithm: bool) -> LoDTensor:
+def _softmax(who: str, x: LoDTensor, axis: Axes, logarithm: bool) -> LoDTensor:
     x = dense.floating(as_tensor(who, x))
-    if x._trace is None:
-        return apply(Softmax(rules.checked_axis(who, x, axis), logarithm), x)
+    if x._trace is None and len(axes := _axes(who, x, axis)) == 1:
+        return apply(Softmax(axes[0], logarithm), x)
     shifted, _, axes = _shifted(who, x, axis, finite=False)
     total = _reduce("sum", powers := exp(shifted), axes, True)
     return shifted - log(total) if logarithm else powers / total
 
 
-def softmax(x: LoDTensor, axis: int = -1) -> LoDTensor:
-    """`exp(x)` scaled to add up to 1 along `axis`, with the shape and LoD of `x`."""
+def softmax(x: LoDTensor, axis: Axes = -1) -> LoDTensor:
+    """`exp(x)` scaled to add up to 1 over `axis`, which may be a tuple, with the shape and LoD of `x`."""
     return _softmax("softmax", x, axis, logarithm=False)
 
 
-def log_softmax(x: LoDTensor, axis: int = -1) -> LoDTensor:
+def log_softmax(x: LoDTensor, axis: Axes = -1) -> LoDTensor:
     """`log(softmax(x))` without underflow, with the shape and LoD of `x`."""
     return _softmax("log_softmax", x, axis, logarithm=True)
 
 
-def logsumexp(x: LoDTensor, axis: int = -1, keepdims: bool = False) -> LoDTensor:
-    """`log(sum(exp(x)))` along `axis`, without overflow: `[T, K]` gives `[T]`, or with `keepdims` `[T, 1]`.
+def logsumexp(x: LoDTensor, axis: Axes = -1, keepdims: bool = False) -> LoDTensor:
+    """`log(sum(exp(x)))` without overflow: `[T, K]` gives `[T]`, or with `keepdims` `[T, 1]`.
 
-    A row that is all minus infinity gives minus infinity, and gets zero gradient.
+    `axis` may be a tuple. A row that is all minus infinity gives minus infinity, and gets zero gradient.
     """
     shifted, top, axes = _shifted("logsumexp", x, axis)
     total = _reduce("sum", exp(shifted), axes, keepdims)

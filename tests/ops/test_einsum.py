@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
+from blocks import in_a_block
 from seqkit import ops, testing
 from support import assert_long_sum, assert_same_bits, many_terms, random_tensor
 
@@ -25,13 +26,6 @@ def random_problem(rng, sizes):
     kept = [letter for letter in rng.permutation(list("hijk")) if letter in "".join(terms) and rng.random() < 0.6]
     order = rng.permutation(len(terms))
     return [terms[i] for i in order], "b" + "".join(kept), [shapes[i] for i in order]
-
-
-def in_a_block(function, *xs, path="reference"):
-    """Tensors with a LoD are step inputs, and the others are captured."""
-    with (rnn := sk.DynamicRNN(path=path)).block():
-        rnn.output(function(*(rnn.step_input(x) if x.lod() else x for x in xs)))
-    return rnn()
 
 
 def numpy_gradient(terms, result, arrays, cotangent, which):
