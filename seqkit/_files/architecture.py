@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import nn
+from ..nn._tracing import state_shapes, state_size_of
 
 Record = dict[str, Any]
 """A layer's `class` and options, as JSON has them."""
@@ -46,7 +47,12 @@ def _sequence_conv(layer: nn.SequenceConv) -> Record:
 
 
 def _recurrent(layer: nn.Recurrent) -> Record:
-    return {"directions": ["reverse" if reverse else "forward" for reverse in layer._directions]}
+    """With any states that are not vectors, since the same weights fit any division into heads."""
+    who = type(layer).__name__
+    states = [list(map(list, state_shapes(who, state_size_of(who, cell)))) for cell in layer.cells]
+    shaped = any(len(shape) > 1 for state in states for shape in state)
+    directions = ["reverse" if reverse else "forward" for reverse in layer._directions]
+    return {"directions": directions, **({"state_shapes": states} if shaped else {})}
 
 
 def _sequential(layer: nn.Sequential) -> Record:

@@ -11,14 +11,14 @@ from seqkit_kernels.formula import FLOAT32
 from .._core.errors import bad_value
 from .._core.mode import mode
 from .._core.op import apply, widened
-from .._core.tensor import ROWS, LoDTensor, zero
+from .._core.tensor import ROWS, LoDTensor, has_rows, zero
 from .._primitives import random, rules
-from .._primitives.dense import as_tensor
+from .._primitives.dense import as_tensor, for_each_row
 from .._primitives.sequence import lengths
 from .builder import Builder, Traced
 from .scan import scan
 
-StepFunction = Callable[..., Sequence[LoDTensor]]
+StepResult = tuple[Sequence[LoDTensor], Sequence[LoDTensor]]  # the outputs, and the next states
 Layout = tuple[Shape, np.dtype]
 
 
@@ -37,7 +37,7 @@ class TracedCell:
         path: str,
         weights: Sequence[LoDTensor] = (),
     ) -> tuple[list[LoDTensor], list[LoDTensor]]:
-        """The kept states at every step, and the last value of every state. Missing first states are zeros."""
+        """The outputs at every step, and the last value of every state. Missing first states are zeros."""
         inputs = (x, random.row_keys(lengths(x))) if self._keyed else (x,)
         inits = _or_zeros(states, self._zeros) if states else self._zeros
         op = scan(self.planned, self._indexed, reverse, path, None, True)
@@ -50,34 +50,40 @@ def _or_zeros(states: Sequence[LoDTensor | None], zeros: Sequence[LoDTensor]) ->
 
 
 def trace_cell(
-    who: str, step: StepFunction, x: LoDTensor, widths: Sequence[int], outputs: int, weights: Sequence[Layout] = ()
+    who: str, step: Callable[..., StepResult], x: LoDTensor, shapes: Sequence[Shape], weights: Sequence[Layout] = ()
 ) -> TracedCell:
-    """`step(row, states, *weights)` gives the next states, of which the first `outputs` are also kept at every step."""
+    """`step(row, states, *weights)` gives the outputs and the next states, whose rows have these `shapes`."""
     x = widened(x)
     dtype, builder = x.dtype if x.dtype.kind == "f" else mode.float, Builder(x._backend)
     try:
         mode.trace = builder
-        row, memories = builder.step(x, innermost=True), [builder.memory((width,), dtype) for width in widths]
+        row, memories = builder.step(x, innermost=True), [builder.memory(shape, dtype) for shape in shapes]
         shared = [builder.share(shape, mode.float if kind == FLOAT32 else kind) for shape, kind in weights]  # widened
-        for memory, new in zip(memories, step(row, list(memories), *shared), strict=True):
+        outputs, states = step(row, list(memories), *shared)
+        for memory, new in zip(memories, states, strict=True):
             builder.update(who, memory, new)
-        traced = builder.finish([builder.updates[memory._number] for memory in memories[:outputs]])
+        traced = builder.finish([builder.per_row(who, y) for y in outputs])
     finally:
         mode.trace = builder.parent
         builder.release()
-    return TracedCell(traced, (zero(dtype, x._backend),) * len(widths), outputs)
+    return TracedCell(traced, (zero(dtype, x._backend),) * len(shapes), len(outputs))
 
 
-def initial_state(who: str, state: Any, x: LoDTensor, width: int) -> LoDTensor | None:
-    """`state`, once it is known to hold `width` numbers for each innermost sequence of `x`; None stays None."""
+def initial_state(who: str, state: Any, x: LoDTensor, row_shape: Shape) -> LoDTensor | None:
+    """`state`, with a row of this shape for each innermost sequence of `x`; None stays None.
+
+    A single row, with or without its row axis, is every sequence's.
+    """
     if state is None:
         return None
-    state, shape = as_tensor(who, state, [x]), (ROWS if x._trace else x._lod.levels[-1].count, width)
+    state, shape = as_tensor(who, state, [x]), (ROWS if x._trace else x._lod.levels[-1].count, *row_shape)
     if state._shape != shape:
-        raise bad_value(
-            f"{who}: an initial state must be {rules.show(shape)}, one row for each "
-            f"innermost sequence of the input, not {rules.show(state.shape)}."
-        )
+        if has_rows(state) or state._shape not in (row_shape, (1, *row_shape)):
+            raise bad_value(
+                f"{who}: an initial state must be {rules.show(shape)}, one row for each innermost sequence of the "
+                f"input, or a plain {rules.show(row_shape)} for all of them, not {rules.show(state.shape)}."
+            )
+        state = for_each_row(state, lengths(x), row_shape)
     rules.check_floats(who, [widened(x), widened(state)])
     if state._lod or x._lod.depth > 1:
         rules.common_lod(who, [lengths(x), state])

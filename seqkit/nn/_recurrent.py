@@ -1,6 +1,7 @@
 """Cells run over sequences, in stacks and in both directions."""
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from .. import ops
@@ -16,7 +17,9 @@ from ._basic import dropout
 from ._builtin import learns_input_size
 from ._cells import GRUCell, LSTMCell, RNNCell
 from ._layer import Layer
-from ._tracing import StateSize, graph_of, state_size_of, widths_of
+from ._tracing import StateSize, graph_of, state_shapes, state_size_of
+
+_AXIS_1, _LATER_AXES = itemgetter(0), itemgetter(slice(1, None))  # of a state, from the shape of its row
 
 
 class _Plans(list[Planned]):
@@ -31,9 +34,11 @@ class _Plans(list[Planned]):
 class Recurrent(Layer):
     """Cells run over the innermost sequences of `x [T, D]`, giving `[T, directions * H]` with the same LoD.
 
-    `make_cell()` returns a new layer such that `cell(x, state)` is the next state: a tensor, or a tuple whose first
-    tensor is the output. The cell's `state_size` (else its `hidden_size`) gives their widths. A cell's Python runs
-    on symbols, once in each call of this layer, as the body of a `DynamicRNN` block does.
+    `make_cell()` returns a new layer such that `cell(x, state)` is the next state, whose first tensor is the output,
+    or else `(output, next state)`. The cell's `state_size` (else its `hidden_size`) is a width if the state is a
+    tensor. If the state is a tuple, it has a width or a shape for each tensor: `(64, 64)` is two vectors, and
+    `[(4, 64, 64)]` one stack of matrices. The two directions' outputs are joined along axis 1.
+    A cell's Python runs on symbols, once in each call of this layer, as the body of a `DynamicRNN` block does.
     `dropout` acts between layers. `cells` lists the cells layer by layer, forward before reverse, and may be changed.
     """
 
@@ -56,7 +61,7 @@ class Recurrent(Layer):
         self._directions = (False, True) if bidirectional else (bool(reverse),)
         self.cells = [make_cell() for _ in range(whole_number(who, "num_layers", num_layers) * len(self._directions))]
         for cell in self.cells:
-            widths_of(who, state_size_of(who, cell))
+            state_shapes(who, state_size_of(who, cell))
         self._plans = _Plans()
 
     @property
@@ -75,7 +80,8 @@ class Recurrent(Layer):
         """The output and the final state, from an initial state or zeros.
 
         A state is `h`, or a tuple such as `(h, c)`, each `[sequences, layers * directions * H]` in the order of
-        `cells`, with the outer levels of `x`.
+        `cells`, with the outer levels of `x`. States with more axes are joined along axis 1 too. An initial state
+        of a single row, with or without its row axis, is every sequence's: a parameter there is learnt.
         """
         who = type(self).__name__
         x = as_tensor(who, x)
@@ -86,10 +92,11 @@ class Recurrent(Layer):
             self.output_shapes = [y.shape[1:]]
         if len(finals) == 1:
             (parts,) = finals
-        elif len(set(map(len, finals))) == 1:
-            parts = [ops.concat(each) for each in zip(*finals, strict=True)]
         else:
-            raise _unlike_states(who, finals)
+            try:
+                parts = [ops.concat(each, 1) for each in zip(*finals, strict=True)]
+            except ValueError as error:
+                raise _unlike_states(who, self.cells) from error
         return y, tuple(parts) if len(parts) > 1 or isinstance(state_size_of(who, self.cells[0]), tuple) else parts[0]
 
     def explain(self) -> str:
@@ -117,7 +124,7 @@ class Recurrent(Layer):
                 finals.append(final)
                 plans.append(graph.planned)
                 i += 1
-            x = ops.concat(outputs) if len(outputs) > 1 else y
+            x = ops.concat(outputs, 1) if len(outputs) > 1 else y
         self.__dict__["_plans"] = plans
         return x, finals
 
@@ -125,22 +132,27 @@ class Recurrent(Layer):
 def _for_each_cell(who: str, state: Any, x: LoDTensor, cells: Sequence[Layer]) -> list[tuple[StateSize, Any]]:
     """Each cell's state size, and its share of `state`."""
     parts, sizes = state if isinstance(state, tuple | list) else [state], [state_size_of(who, cell) for cell in cells]
-    by_cell = [widths_of(who, size) for size in sizes]
+    by_cell = [state_shapes(who, size) for size in sizes]
     if len(set(map(len, by_cell))) > 1:
-        raise _unlike_states(who, by_cell)
+        raise _unlike_states(who, cells)
     if len(parts) != len(by_cell[0]):
         raise bad_value(f"{who}: a state has {len(by_cell[0])} tensors, as run() returns it, not {len(parts)}.")
     pieces: list[list[Any]] = []
-    for part, widths in zip(parts, zip(*by_cell, strict=True), strict=True):
-        whole = initial_state(who, part, x, sum(widths))
-        pieces.append([whole] * len(widths) if whole is None or len(widths) == 1 else ops.split(whole, widths))
+    for part, shapes in zip(parts, zip(*by_cell, strict=True), strict=True):
+        widths, (inner, *others) = list(map(_AXIS_1, shapes)), set(map(_LATER_AXES, shapes))
+        if others:
+            raise _unlike_states(who, cells)
+        whole = initial_state(who, part, x, (sum(widths), *inner))
+        pieces.append([whole] * len(widths) if whole is None or len(widths) == 1 else ops.split(whole, widths, 1))
     return list(zip(sizes, zip(*pieces, strict=True), strict=True))
 
 
-def _unlike_states(who: str, states: Sequence[Sized]) -> ValueError:
+def _unlike_states(who: str, cells: Sequence[Layer]) -> ValueError:
+    states = [state_shapes(who, state_size_of(who, cell)) for cell in cells]
     return bad_value(
-        f"{who}: the cells' states have {list(map(len, states))} tensors, so they do not fit side by side in one "
-        "state. Call the layer without a state, or give each kind of cell a layer of its own."
+        f"{who}: the cells' states have {list(map(len, states))} tensors, with rows of shapes {states}, so they do "
+        "not fit side by side in one state. Call the layer without a state, or give each kind of cell a layer of its "
+        "own."
     )
 
 

@@ -6,6 +6,7 @@ its graph is a function of its `Equations`, and is cached under those.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from numbers import Integral
 from operator import attrgetter
 from typing import Any
 
@@ -17,13 +18,18 @@ from .._core.arguments import whole_number
 from .._core.errors import bad_type, bad_value
 from .._core.mode import mode
 from .._core.parameter import Parameter
-from .._core.tensor import LoDTensor
-from .._recurrent.cell import Layout, TracedCell, trace_cell
+from .._core.tensor import ROWS, LoDTensor
+from .._primitives.rules import show
+from .._recurrent.cell import Layout, StepResult, TracedCell, trace_cell
 from ._cells import GRUCell, LSTMCell, RNNCell
 from ._layer import Layer
 
-StateSize = int | tuple[int, ...]
+StateSize = int | tuple[int | Sequence[int], ...]
 
+_SPELLINGS = (
+    "state_size to a width, such as 64; or, for a tuple of tensors, to a width or a shape for each, such as (64, 64) "
+    "for two vectors or [(4, 64, 64)] for one stack of matrices."
+)
 _METHODS = ("__call__", "forward", "_equations")  # all that decide what a standard cell computes
 _methods_of = attrgetter(*_METHODS)
 _STANDARD = {kind: _methods_of(kind) for kind in (RNNCell, LSTMCell, GRUCell)}
@@ -39,15 +45,21 @@ def state_size_of(who: str, cell: Layer) -> StateSize:
     else:
         raise bad_type(f"{who}: a cell must be an nn.Layer, not {type(cell).__name__}.")
     if size is None and (size := getattr(cell, "hidden_size", None)) is None:
-        raise bad_type(
-            f"{who}: {type(cell).__name__} must say how wide its state is. Set self.state_size to a number, "
-            "or to a tuple of numbers if the state is a tuple of tensors."
-        )
+        raise bad_type(f"{who}: {type(cell).__name__} must say how large its state is. Set self.{_SPELLINGS}")
     return tuple(size) if type(size) is list else size
 
 
-def widths_of(who: str, size: StateSize) -> list[int]:
-    return [whole_number(who, "state_size", n) for n in (size if isinstance(size, tuple) else [size])]
+def state_shapes(who: str, size: StateSize) -> list[Shape]:
+    """The shape of one sequence's row of each tensor in the state."""
+    entries = size if isinstance(size, tuple) and size else [size]
+    return [(entry,) if type(entry) is int and entry > 0 else _shape(who, entry) for entry in entries]
+
+
+def _shape(who: str, entry: object) -> Shape:
+    sizes = entry if isinstance(entry, Sequence) else [entry]
+    if not sizes or not all(isinstance(n, Integral) for n in sizes):
+        raise bad_type(f"{who}: {entry!r} is neither an integer nor a shape with at least one axis. Set {_SPELLINGS}")
+    return tuple(whole_number(who, "state_size", n) for n in sizes)
 
 
 def graph_of(who: str, cell: Any, size: StateSize, x: LoDTensor) -> tuple[TracedCell, Sequence[Parameter]]:
@@ -96,14 +108,51 @@ def _standard(
 def _traced(
     who: str, kind: type, cell: Callable[..., Any], size: StateSize, x: LoDTensor, weights: Sequence[Layout] = ()
 ) -> TracedCell:
-    def step(row: LoDTensor, states: list[LoDTensor], *shared: LoDTensor) -> Sequence[LoDTensor]:
-        new = cell(row, tuple(states) if isinstance(size, tuple) else states[0], *shared)
-        parts = new if isinstance(new, tuple | list) else [new]
-        if len(parts) != len(states):
-            raise bad_value(
-                f"{who}: {kind.__name__} must return its next state, which by its state_size is {len(states)} "
-                f"tensors, but it returned {len(parts)}."
-            )
-        return parts
+    def step(row: LoDTensor, states: list[LoDTensor], *shared: LoDTensor) -> StepResult:
+        result = cell(row, tuple(states) if isinstance(size, tuple) else states[0], *shared)
+        return _output_and_states(who, kind, result, len(states))
 
-    return trace_cell(who, step, x, widths_of(who, size), outputs=1, weights=weights)
+    shapes = state_shapes(who, size)
+    try:
+        return trace_cell(who, step, x, shapes, weights)
+    except (AttributeError, TypeError, ValueError) as error:
+        if isinstance(size, tuple) and kind not in _STANDARD:
+            error.add_note(_about_the_state(kind, size, shapes))
+        raise
+
+
+def _output_and_states(who: str, kind: type, result: object, count: int) -> StepResult:
+    """No result reads both ways: `(output, state)` has one tensor more than a state."""
+    if states := _tensors(result, count):
+        return states[:1], states
+    match result:
+        case [LoDTensor() as output, state] if states := _tensors(state, count):
+            return [output], states
+    names = ", ".join(f"s{i}" for i in range(1, count + 1))
+    raise bad_value(
+        f"{who}: {kind.__name__} must return its next state, which by its state_size is {count} "
+        f"tensor{'s' * (count > 1)}, but it returned {_outline(result)}. Write `return {names}`, where s1 is also "
+        f"the output, or `return output, {names if count == 1 else f'({names})'}`."
+    )
+
+
+def _tensors(value: object, count: int) -> Sequence[LoDTensor] | None:
+    """The parts of `value`, if it is this many tensors."""
+    parts: Sequence[Any] = value if isinstance(value, tuple | list) else [value]
+    return parts if len(parts) == count and all(isinstance(part, LoDTensor) for part in parts) else None
+
+
+def _outline(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_outline, value))})"
+    return show(value.shape) if isinstance(value, LoDTensor) else type(value).__name__
+
+
+def _about_the_state(kind: type, size: tuple[int | Sequence[int], ...], shapes: list[Shape]) -> str:
+    """For a cell that fails, perhaps because it took the tuple for a tensor, or its widths for a shape."""
+    given = f"By its state_size, {kind.__name__}'s state is a tuple: {', '.join(show((ROWS, *s)) for s in shapes)}."
+    if len(size) == 1:
+        return f"{given} Unpack it, as in `(s,) = state`."
+    if all(isinstance(entry, Integral) for entry in size):
+        return f"{given} For one tensor {show((ROWS, *sum(shapes, ())))}, set state_size = [{size}]."
+    return given

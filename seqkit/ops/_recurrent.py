@@ -10,7 +10,7 @@ from .._primitives import rules
 from .._primitives.dense import as_tensors
 from .._primitives.products import affine
 from .._primitives.sequence import require_lod
-from .._recurrent.cell import initial_state, trace_cell
+from .._recurrent.cell import StepResult, initial_state, trace_cell
 from .._recurrent.scan import checked_path
 from ._gates import blend, lstm_gates
 from ._pointwise import activate, checked_activation
@@ -58,14 +58,15 @@ def dynamic_lstm(
     )
     if (h_0 is None) != (c_0 is None):
         raise bad_value("dynamic_lstm: give both h_0 and c_0, or neither.")
-    inits = [initial_state(who, state, x, size) for state in (h_0, c_0)]
+    inits = [initial_state(who, state, x, (size,)) for state in (h_0, c_0)]
     bias, *peepholes = split(bias, [4 * size, size, size, size]) if use_peepholes else [bias]
 
-    def step(row: LoDTensor, states: list[LoDTensor]) -> tuple[LoDTensor, LoDTensor]:
+    def step(row: LoDTensor, states: list[LoDTensor]) -> StepResult:
         g, i, f, o = split(affine(states[0], weight, row + bias), 4)
-        return lstm_gates(i, f, g, o, states[1], peepholes, (gate, candidate, cell))
+        new = lstm_gates(i, f, g, o, states[1], peepholes, (gate, candidate, cell))
+        return new, new
 
-    traced = trace_cell(who, step, x, [size, size], outputs=2)
+    traced = trace_cell(who, step, x, [(size,), (size,)])
     hidden, cells = traced.run(x, inits, bool(is_reverse), checked_path(who, path))[0]
     return hidden, cells
 
@@ -91,14 +92,15 @@ def dynamic_gru(
     who = "dynamic_gru"
     (x, weight, bias), size = _checked(who, x, weight, bias, 3, 3)
     gate, candidate = (checked_activation(who, name) for name in (gate_activation, candidate_activation))
-    init = initial_state(who, h_0, x, size)
+    init = initial_state(who, h_0, x, (size,))
     gate_weight, candidate_weight = (reshape(w, [size, -1]) for w in split(reshape(weight, -1), [2 * size**2, size**2]))
 
-    def step(row: LoDTensor, states: list[LoDTensor]) -> list[LoDTensor]:
+    def step(row: LoDTensor, states: list[LoDTensor]) -> StepResult:
         (h,), (for_gates, for_candidate) = states, split(row + bias, [2 * size, size])
         update, reset = split(activate(gate, affine(h, gate_weight, for_gates)), 2)
         new = activate(candidate, affine(reset * h, candidate_weight, for_candidate))
-        return [blend(update, h, new) if origin_mode else blend(update, new, h)]
+        h = blend(update, h, new) if origin_mode else blend(update, new, h)
+        return [h], [h]
 
-    traced = trace_cell(who, step, x, [size], outputs=1)
+    traced = trace_cell(who, step, x, [(size,)])
     return traced.run(x, [init], bool(is_reverse), checked_path(who, path))[0][0]

@@ -13,6 +13,7 @@ from support import assert_same_bits, random_tensor
 PAGE, SIZE = Path(__file__).parents[2] / "docs" / "cells.md", 6
 ARGUMENTS = {
     "LayerNormLSTM": (),
+    "GatedLinearAttention": (2,),
     "DropoutLSTM": (0.5,),
     "ZoneoutGRU": (0.25,),
     "ResettingGRU": (),
@@ -80,6 +81,17 @@ def test_values_after_training(name, step, make, rng):
     layer, x = make(name).eval(), random_tensor(rng, [3, 0, 9], 3, dtype=np.float64)
     for got, sequence in zip(layer(x).to_sequences(), x.to_sequences(), strict=True):
         np.testing.assert_allclose(got, unrolled(lambda *rest: step(weights(layer), *rest), sequence), atol=1e-12)
+
+
+def test_gated_linear_attention(make, rng):
+    layer, x = make("GatedLinearAttention"), random_tensor(rng, [3, 0, 9], 3, dtype=np.float64)
+    outputs, w = layer(x).to_sequences(), weights(layer)
+    for got, sequence in zip(outputs, x.to_sequences(), strict=True):
+        state = np.zeros((2, SIZE, SIZE))
+        for y, row in zip(got, sequence, strict=True):
+            q, k, v, gate = (row @ w["weight"] + w["bias"]).reshape(4, 2, SIZE)
+            state = np.einsum("hk,hkv->hkv", sigmoid(gate), state) + np.einsum("hk,hv->hkv", k, v)
+            np.testing.assert_allclose(y, np.einsum("hk,hkv->hv", q, state), atol=1e-12)
 
 
 def test_recurrent_dropout_keeps_one_mask_for_each_sequence(make, rng):
