@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -145,6 +146,18 @@ class Trace:
         specs, node = known
         self.nodes.append(node)
         return list(map(self.symbol, specs)) if isinstance(specs, list) else self.symbol(specs)
+
+    def sources(self, values: Sequence[LoDTensor], of_gradients: bool = False) -> set[int]:
+        """The inputs and captures that `values` depend on; or only those that their gradients would reach."""
+        live = {x._number for x in values if isinstance(x, Symbol) and x._trace is self}
+        for op, inputs, outputs in reversed(self.nodes):
+            if not live.isdisjoint(outputs):
+                live.difference_update(outputs)
+                if of_gradients:
+                    live.update(compress(inputs, op.flows([self.specs[n].dtype.kind == "f" for n in inputs])))
+                else:
+                    live.update(inputs)
+        return live
 
     def release(self) -> None:
         """Drop the references to symbols, which point back here, so that no cycle keeps tensors alive."""

@@ -16,6 +16,7 @@ from .._core.mode import mode
 from .._core.op import Spec
 from .._core.tensor import ROWS, LoDTensor, constant, has_rows
 from .._primitives import dense, random, rules
+from .first_value import on_rows_of
 
 
 class Traced(NamedTuple):
@@ -61,8 +62,9 @@ class Builder(Trace):
         self.statics.append(self._input(x, x._lod.depth if x._lod else 0, static=True))
         return self.statics[-1]
 
-    def memory(self, row_shape: Shape, dtype: Any) -> Symbol:
-        self.memories.append(self.symbol(Spec((ROWS, *row_shape), dtype)))
+    def memory(self, row_shape: Shape, dtype: Any, structure: SymbolicLoD | None = None) -> Symbol:
+        """With a row for each sequence; or, given a static input's LoD, for each of that input's rows."""
+        self.memories.append(self.symbol(Spec((ROWS, *row_shape), dtype, structure)))
         return self.memories[-1]
 
     def step_index(self) -> Symbol:
@@ -94,11 +96,12 @@ class Builder(Trace):
 
     def update(self, who: str, memory: Symbol, new: Any) -> None:
         value = self.per_row(who, new)
-        if (value.shape, value.dtype, value._lod) != (memory.shape, memory.dtype, None):
-            extra = " with a LoD, which sequence_pool would remove" if value._lod else ""
+        if value._lod != memory._lod and _depth(value) == _depth(memory):  # the rows of another input, which must agree
+            value = self.adopt(on_rows_of(memory, value))
+        if (value.shape, value.dtype, value._lod) != (memory.shape, memory.dtype, memory._lod):
             raise bad_value(
                 f"{who}: the memory is {memory.dtype} {rules.show(memory.shape)}, but its next value is "
-                f"{value.dtype} {rules.show(value.shape)}{extra}. "
+                f"{value.dtype} {rules.show(value.shape)}{_about_levels(memory, value)}. "
                 "An update keeps shape and dtype: declare the memory like its next value, or convert that."
             )
         self.updates[memory._number] = value
@@ -135,3 +138,14 @@ class Builder(Trace):
         super().release()
         self.steps, self.statics, self.memories, self.shared, self.updates, self.stop = [], [], [], [], {}, []
         self._keys = self._index = None
+
+
+def _depth(x: Symbol) -> int:
+    return x._lod.depth if x._lod else 0
+
+
+def _about_levels(memory: Symbol, value: Symbol) -> str:
+    if _depth(value) > _depth(memory):
+        other_way = "" if memory._lod else ", and which memory(like=static input) would keep"
+        return f" with a LoD, which sequence_pool would remove{other_way}"
+    return " without the memory's LoD, which sequence_expand_as would add" if memory._lod and not value._lod else ""

@@ -1,6 +1,5 @@
 """The public face of the engine."""
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from numbers import Real
@@ -8,22 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from seqkit_kernels.backend import Shape
 from seqkit_kernels.formula import INT64
 
 from .._compiler import explain
+from .._compiler.graph import Values
 from .._compiler.trace import Symbol
 from .._core import lod
 from .._core.arguments import whole_number
 from .._core.devices import backend_for
 from .._core.errors import bad_type, bad_value
+from .._core.lod import SymbolicLoD
 from .._core.mode import Tracing, mode, no_grad, using
-from .._core.op import apply, widened
+from .._core.op import Spec, apply, widened
 from .._core.tensor import LoDTensor, constant, has_rows, zero
-from .._primitives import dense, random, rules
+from .._primitives import random
 from .._primitives.dense import as_tensor
 from .._primitives.indexing import take
-from .._primitives.sequence import lengths
+from . import first_value
 from .builder import Builder, Traced
 from .run import Schedule
 from .scan import checked_path, count_sequences, scan
@@ -78,7 +78,8 @@ class DynamicRNN:
         self._steps: list[LoDTensor] = []
         self._statics: list[LoDTensor] = []
         self._inits = [zero(INT64, backend)] * len(builder.memories)
-        self._fills: dict[int, LoDTensor] = {}  # by memory, the tensors given as `value`
+        self._fills: dict[int, LoDTensor] = {}  # by memory, a tensor that starts every sequence
+        self._single_rows: list[LoDTensor] = []  # those of them that were given as `init`
         self._outputs: list[Symbol] = []
         self._records: list[tuple[LoDTensor, Symbol]] = []
         return builder
@@ -93,9 +94,11 @@ class DynamicRNN:
             with using(trace=builder):
                 traced = builder.finish(self._outputs + [symbol for _, symbol in self._records])
             self._memories, self._recording = builder.memories, builder.recording
+            batch = self._batch_inputs()[0]
             for index, value in self._fills.items():
-                self._inits[index] = _filled(self._memories[index], value, self._batch_inputs()[0])
-            self._keys = [random.outermost_keys(self._batch_inputs()[0])] if traced.keyed else []
+                memory = self._memories[index]
+                self._inits[index] = first_value.for_each_sequence(value, batch, memory.shape[1:], memory.dtype)
+            self._keys = [random.outermost_keys(batch)] if traced.keyed else []
             self._traced, self._versions = traced, [x._version for x in traced.captures]
         finally:
             builder.release()
@@ -123,13 +126,23 @@ class DynamicRNN:
         return builder.static(x)
 
     def memory(
-        self, init: LoDTensor | None = None, shape: Sequence[int] | int | None = None, value: float | LoDTensor = 0.0
+        self,
+        init: LoDTensor | None = None,
+        shape: Sequence[int] | int | None = None,
+        value: float | LoDTensor = 0.0,
+        *,
+        like: LoDTensor | None = None,
     ) -> LoDTensor:
         """A value carried from step to step, which `update_memory` must give a next value.
 
-        It starts as `init`, which has one row per sequence; or as rows of `shape` filled with `value`, in the
-        dtype of the first floating-point step input, else float32. `value` may be a tensor that broadcasts to
-        `shape`, such as a learnt first state, and then gets its gradient.
+        It starts as `init`, which has one row per sequence, or is computed in the block from static inputs. An `init`
+        of shape `[1, ...]`, or one whose whole shape is `shape`, starts every sequence: a parameter there is learnt.
+
+        Without `init` it is rows of `shape` filled with `value`, in the dtype of the first floating-point step
+        input, else float32. `value` may be a tensor that broadcasts to `shape`, and then gets its gradient.
+
+        With `like`, a static input that has one LoD level, the memory has a row for each row of that input, and by
+        default its row shape and dtype. An `init` with more than one row must then have that input's LoD.
         """
         builder = self._inside("memory")
         sizes = None if shape is None else [shape] if isinstance(shape, int | np.integer) else shape
@@ -138,27 +151,60 @@ class DynamicRNN:
             raise bad_type(f"DynamicRNN.memory: the first argument is init. For zeros write memory(shape={init}).")
         if init is not None and isinstance(value, LoDTensor):
             raise bad_value("DynamicRNN.memory: init and value would both be the first value; give one of them.")
+        if isinstance(init, Symbol) and init._trace is builder:
+            like = init if like is None and init._lod else like
+            init = first_value.before_the_loop(init, self._known_before_the_loop(builder))
+        structure, rows = (None, None) if like is None else self._static_with_rows_of(builder, like)
         if init is not None:
-            init = self._from_outside("memory", init)
-            if row_shape not in (None, init.shape[1:]) or (init._trace and init._lod):
-                raise bad_value(
-                    f"DynamicRNN.memory: init must have one row per sequence, and shape, if given, must be its "
-                    f"row shape {list(init.shape[1:])}."
-                )
-            row_shape, init = init.shape[1:], init._alias(None, init._edge) if init._lod else init
-        elif row_shape is None:
-            raise bad_value("DynamicRNN.memory: give init=, with one row per sequence, or shape=, such as [128].")
+            init = first_value.with_row_axis(as_tensor("DynamicRNN.memory", init, self._batch_inputs()), row_shape)
+            init = self._start_from(builder.as_now(self._from_outside("memory", init)), rows)
+            return builder.memory(init.shape[1:], init.dtype, structure)
+        if row_shape is None:
+            if like is None:
+                raise bad_value("DynamicRNN.memory: give init=, with one row per sequence, or shape=, such as [128].")
+            row_shape = like.shape[1:]
+        dtype = next((x.dtype for x in (like, *self._steps) if x is not None and x.dtype.kind == "f"), mode.float)
+        self._start_filled(builder, value, Spec(row_shape, dtype), rows)
+        return builder.memory(row_shape, dtype, structure)
+
+    def _start_from(self, init: LoDTensor, rows: LoDTensor | None) -> LoDTensor:
+        """Take `init` as the next memory's first value. `rows` is the static input whose rows that memory has."""
+        if rows is not None:
+            self._declare(self._inits, first_value.ragged(init, rows))
+        elif init.shape[0] == 1 and not has_rows(init):
+            self._fills[len(self._inits)] = init
+            self._inits.append(zero(init.dtype, init._backend))
+            self._declare(self._single_rows, init)
         else:
-            dtype = next((x.dtype for x in self._steps if x.dtype.kind == "f"), mode.float)
-            init = zero(dtype, builder.backend)
-            if not isinstance(value, Real):
-                self._fills[len(self._inits)] = builder.as_now(_one_row(value, row_shape))
-            elif str(float(value)) != "0.0":
-                init = constant(float(value), dtype, init)
-            self._inits.append(init)
-            return builder.memory(row_shape, dtype)
-        self._declare(self._inits, builder.as_now(init))
-        return builder.memory(row_shape, init.dtype)
+            self._declare(self._inits, first_value.plain(init))
+        return init
+
+    def _start_filled(self, builder: Builder, value: float | LoDTensor, row: Spec, rows: LoDTensor | None) -> None:
+        init = zero(row.dtype, builder.backend)
+        if not isinstance(value, Real):
+            init = builder.as_now(first_value.one_row(value, row.shape))
+        elif str(float(value)) != "0.0":
+            init = constant(float(value), row.dtype, init)
+        if rows is not None:
+            init = first_value.for_each_row(init, rows, row.shape, row.dtype)
+        elif not isinstance(value, Real):
+            self._fills[len(self._inits)], init = init, zero(row.dtype, builder.backend)
+        self._inits.append(init)
+
+    def _static_with_rows_of(self, builder: Builder, like: object) -> tuple[SymbolicLoD, LoDTensor]:
+        """The LoD of `like`, and the tensor that was given for the static input that it comes from."""
+        if isinstance(like, Symbol) and like._trace is builder and like._lod and like._lod.depth == 1:
+            for symbol, given in zip(builder.statics, self._statics, strict=True):
+                if symbol._lod == like._lod:
+                    return like._lod, given
+        raise bad_value(
+            "DynamicRNN.memory: a memory can have the rows only of a static input with one LoD level. Write "
+            "source = rnn.static_input(x), and then rnn.memory(like=source, shape=[1])."
+        )
+
+    def _known_before_the_loop(self, builder: Builder) -> Values:
+        statics = {symbol._number: x for symbol, x in zip(builder.statics, self._statics, strict=True)}
+        return statics | {symbol._number: x for x, symbol in builder.captures.values()}
 
     def update_memory(self, old: LoDTensor, new: LoDTensor) -> None:
         """Make `new` the memory's value at the next step. All updates take effect together, after the step."""
@@ -198,7 +244,10 @@ class DynamicRNN:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def final(self, memory: LoDTensor) -> LoDTensor:
-        """`[sequences, ...]`: the memory after each sequence's last step, or its first value for an empty one."""
+        """`[sequences, ...]`: the memory after each sequence's last step, or its first value for an empty one.
+
+        A memory with a static input's rows has that input's LoD.
+        """
         finals = self._run()[len(self._outputs) + len(self._records) :]
         return finals[self._find("final", memory, self._memories, "rnn.memory() returned")]
 
@@ -232,18 +281,20 @@ class DynamicRNN:
 
     def _declare(self, group: list[LoDTensor], x: LoDTensor) -> None:
         group.append(x)
-        traces = {each._trace for each in self._batch_inputs()}
+        batch = self._batch_inputs()
+        traces = {each._trace for each in batch}
         if len(traces) > 1:
             raise bad_value(
                 "DynamicRNN: in a block inside a block, every input and init must be a value of the enclosing "
                 "block. Pass this one through the enclosing block's static_input()."
             )
+        self._inside("block").backend = batch[0]._backend
         if traces == {None}:
-            self._inside("block").backend = self._batch_inputs()[0]._backend
             count_sequences(self._steps, self._statics, self._inits)
 
     def _batch_inputs(self) -> list[LoDTensor]:
-        return [x for x in self._steps + self._statics + self._inits if x.shape]
+        """Those that say how many sequences there are. An init of one row does only if nothing else does."""
+        return [x for x in self._steps + self._statics + self._inits if x.shape] or self._single_rows
 
     def _find(self, method: str, x: LoDTensor, among: Sequence[LoDTensor], described: str) -> int:
         for index, candidate in enumerate(among):
@@ -274,23 +325,3 @@ class DynamicRNN:
             run = apply if key[1] == mode.recording else no_grad()(apply)
             self._results[key] = run(op, *self._steps, *self._statics, *self._keys, *self._inits, *captures)
         return self._results[key]
-
-
-def _one_row(value: Any, row_shape: Shape) -> LoDTensor:
-    """A memory's `value`, with no more axes than a row."""
-    value = widened(as_tensor("DynamicRNN.memory", value))
-    shape = value.shape[max(value.ndim - len(row_shape), 0) :]
-    stretches = all(size in (1, wanted) for size, wanted in zip(reversed(shape), reversed(row_shape), strict=False))
-    if value._trace or not stretches or math.prod(shape) != math.prod(value.shape):
-        raise bad_value(
-            f"DynamicRNN.memory: value must be the same for all sequences and broadcast to the shape "
-            f"{list(row_shape)}, but is {rules.show(value.shape)}. For one row per sequence, use init=."
-        )
-    return dense.reshape(value.with_lengths(None) if value._lod else value, shape)
-
-
-def _filled(memory: Symbol, value: LoDTensor, batch: LoDTensor) -> LoDTensor:
-    """`value` as the first value of `memory`, for each outermost sequence of `batch`."""
-    while batch._lod:
-        batch = lengths(batch)
-    return dense.for_each_row(dense.astype(value._moved(batch._backend), memory.dtype), batch, memory.shape[1:])

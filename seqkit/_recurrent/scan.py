@@ -17,11 +17,15 @@ from .._core.errors import bad_value
 from .._core.lod import SymbolicLoD
 from .._core.mode import mode
 from .._core.op import Op, Spec, common_backend
-from .._core.tensor import ROWS, LoDTensor, constant
+from .._core.tensor import LoDTensor, constant
 from .run import Schedule, run_plan, run_stepwise
 
 PATHS = ("auto", "batch", "sequence", "reference")
 _DTYPE = attrgetter("_dtype")
+_OTHER_INITS = (
+    " To start every sequence from p, write memory(init=p, shape=p.shape). For a memory with the rows of a static "
+    "input, write memory(init=x, like=that input)."
+)
 
 
 def checked_path(who: str, path: str) -> str:
@@ -40,23 +44,25 @@ def count_sequences(steps: Sequence[LoDTensor], statics: Sequence[LoDTensor], in
     for what, group in (("a static input", statics), ("an initial state", inits)):
         for x in group:
             if x._shape:
-                count = len(x) if group is statics else x._shape[0]
+                count = len(x)
                 first, total = (first, total) if first else (what, count)
                 if count != total:
-                    raise _miscount(first, total, what, count)
+                    raise _miscount(first, total, what, count, _OTHER_INITS if group is inits else "")
     return total
 
 
-def _miscount(first: str, total: int, what: str, count: int) -> ValueError:
+def _miscount(first: str, total: int, what: str, count: int, advice: str = "") -> ValueError:
     return bad_value(
         f"DynamicRNN: {first} is for {total} sequences, but {what} is for {count}. "
-        "Give one row, or one sequence, for each sequence of the batch, in the same order."
+        f"Give one row, or one sequence, for each sequence of the batch, in the same order.{advice}"
     )
 
 
 @dataclass(frozen=True)
 class Scan(Op):
     """Inputs: those of the block, less the step index. Outputs: those of the block, then each memory's last value.
+
+    A memory with a static input's rows has that input's LoD on its first value and on its last.
 
     With `innermost`, the steps are the rows of the innermost sequences of the one step input. Outputs then have its
     LoD, and final values keep the outer levels.
@@ -88,7 +94,10 @@ class Scan(Op):
             else:
                 outputs.append(Spec(shape, dtype, fresh(number, inner.depth + 1 if inner else 1)))
         outer = source.outer(source.depth - 1) if self.innermost else None
-        return outputs + [Spec((ROWS, *block.specs[m].shape[1:]), block.specs[m].dtype, outer) for m in block.memories]
+        firsts = inputs[len(block.steps) - self.indexed + len(block.statics) :]
+        for (shape, dtype, ragged), first in zip(map(block.specs.__getitem__, block.memories), firsts, strict=False):
+            outputs.append(Spec(shape, dtype, first._lod if ragged else outer))
+        return outputs
 
     def run(self, *inputs: LoDTensor) -> list[LoDTensor]:
         block, first, recording = self.planned.block, inputs[0], mode.recording

@@ -76,7 +76,7 @@ def test_an_op_that_mixes_sequences_raises(op):
         (lambda rnn, h: rnn.memory(shape=[2]), "never updated"),
         (lambda rnn, h: rnn.memory(), "init=.*shape="),
         (lambda rnn, h: rnn.update_memory(h, h), "already"),
-        (lambda rnn, h: rnn.memory(init=ONE_ROW_EACH[:1]), "2 sequences.*for 1"),
+        (lambda rnn, h: rnn.memory(init=ONE_ROW_EACH[[0, 1, 1]]), "2 sequences.*for 3"),
         (lambda rnn, h: rnn.static_input(X[:1]), "2 sequences.*for 1"),
         (lambda rnn, h: rnn.stop_when(h[:, :1] > 0), "max_steps"),
     ],
