@@ -8,6 +8,7 @@ from ._core.tensor import LoDTensor
 from ._core.threads import set_num_threads
 from ._files import load, save
 from ._primitives.function import Function
+from ._recurrent.custom_gradient import custom_gradient
 from ._recurrent.dynamic_rnn import DynamicRNN
 from ._search import beam_search
 
@@ -16,6 +17,7 @@ __all__ = [
     "Function",
     "LoDTensor",
     "beam_search",
+    "custom_gradient",
     "data",
     "distributed",
     "fast_math",
