@@ -1,5 +1,6 @@
 """The public face of the engine."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from numbers import Real
@@ -89,6 +90,7 @@ class DynamicRNN:
         assert builder is not None
         try:
             if failed:
+                first_value.note_parameters(sys.exception(), self._inits)
                 return
             self._check_complete(builder)
             with using(trace=builder):

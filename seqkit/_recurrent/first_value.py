@@ -4,6 +4,7 @@ Only an argument's axes and the call's keywords say what it means, never the siz
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from .._compiler.graph import Values, evaluate, needed_for
 from .._compiler.trace import Symbol
 from .._core.errors import bad_value
 from .._core.op import apply, widened
+from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor, has_rows
 from .._primitives import dense, rules
 from .._primitives.sequence import Positions, lengths
@@ -58,6 +60,16 @@ def plain(init: LoDTensor) -> LoDTensor:
     if init._trace and init._lod:
         raise bad_value(f"{_WHO}: init must have one row per sequence. For a static input's rows, add like=that input.")
     return init._alias(None, init._edge) if init._lod else init
+
+
+def note_parameters(error: BaseException | None, inits: Sequence[LoDTensor]) -> None:
+    """A parameter that was meant for every sequence fails only later if its first axis is as long as the batch."""
+    for init in inits:
+        if isinstance(error, ValueError) and isinstance(init, Parameter):
+            error.add_note(
+                f"The parameter {rules.show(init.shape)} that is an init gives each sequence one of its rows. To start "
+                "every sequence from all of it, write memory(init=p, shape=p.shape)."
+            )
 
 
 def ragged(init: LoDTensor, static: LoDTensor) -> LoDTensor:

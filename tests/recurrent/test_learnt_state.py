@@ -86,6 +86,11 @@ def test_a_parameter_that_fits_no_spelling(size, shape, words, rng):
         recurrence(normal(rng, [3], LENGTHS), nn.Parameter(np.ones(size)), shape, "auto")
 
 
+def test_a_vector_as_long_as_the_batch_gets_the_same_advice(rng):
+    with pytest.raises(ValueError, match=r"init=p, shape=p\.shape"):
+        recurrence(normal(rng, [3], [2, 0, 3]), nn.Parameter(np.ones(3)), None, "auto")
+
+
 @pytest.mark.parametrize("in_a_block", [False, True])
 @pytest.mark.parametrize("size", [(5,), (1, 5)], ids=str)
 def test_as_a_layers_state_it_equals_a_copy_for_each_sequence(size, in_a_block, path, device, rng):
