@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 import references
 import seqkit as sk
@@ -143,6 +144,18 @@ POINTWISE = [
     Case("sigmoid", ops.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
     Case("relu", ops.relu, lambda x: np.where(x > 0, x, 0)),
     Case("softplus", ops.softplus, lambda x: np.log1p(np.exp(x))),
+    *(_like_numpy(name) for name in ("sin", "cos", "expm1")),
+    _like_numpy("log1p", POSITIVE),
+    Case("erf", ops.erf, special.erf),
+    Case("lgamma", ops.lgamma, special.gammaln, (POSITIVE,)),
+    Case("silu", ops.silu, lambda x: x / (1 + np.exp(-x))),
+    Case("log_sigmoid", ops.log_sigmoid, lambda x: -np.log1p(np.exp(-x))),
+    Case("gelu", ops.gelu, lambda x: x * special.ndtr(x)),
+    Case(
+        "gelu tanh",
+        lambda x: ops.gelu(x, approximate="tanh"),
+        lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    ),
     Case("clip", lambda x: ops.clip(x, -0.5, 0.25), lambda x: np.clip(x, -0.5, 0.25)),
     _like_numpy("where", MASK, X, COLUMN),
     _like_numpy("zeros_like", differentiable=False),

@@ -6,6 +6,7 @@ from typing import Any
 
 from seqkit_kernels.backend import Array, Backend
 
+from .._core.lowering import Lowering, Row, View
 from .._core.mode import mode, using
 from .._core.op import Gradients, Op, Saved, Spec, spec_of
 from .._core.tensor import LoDTensor
@@ -50,6 +51,9 @@ class CustomGradient(Op):
         values: Values = {COTANGENT: dy, **dict(zip(self.reads, saved.kept, strict=True))}
         evaluate(needed_for(self.nodes, wanted.values()), values)
         return [sum_to(values[wanted[i]], shape) if i in wanted else None for i, shape in enumerate(saved.shapes)]
+
+    def lower(self, step: Lowering, out: Row, value: View, *others: View) -> View:
+        return value
 
 
 class _RuleTrace(Trace):

@@ -20,6 +20,7 @@ class Lowered:
     """The program's buffers are the block's inputs, outputs, totals, checkpoints and stop flags, and then `extras`.
     A memory's buffer holds its first value, and afterwards its last.
 
+    memories    the array that each memory has while the loop runs
     carriers    for each symbolic LoD, the position of an input that has it
     agreements  pairs of input positions whose lengths the program takes to be equal
     """
@@ -59,7 +60,7 @@ class Lowered:
         self._update([(values[old], values[new]) for old, new in zip(block.memories, block.updates, strict=True)])
 
         draft.stop = stop[0].array if stop else None
-        self.extras = list(self._emit.extras)
+        self.extras, self.memories = list(self._emit.extras), draft.memories
         self.program = scheduled(draft, traits, partial_sums)
 
     def _agree(self, first: int, second: int) -> None:

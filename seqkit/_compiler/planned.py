@@ -6,6 +6,7 @@ from seqkit_kernels.once import cached_property
 
 from .graph import Block, needed_for
 from .partition import Plan, partition
+from .products import find_products
 from .regroup import regroup
 
 
@@ -18,7 +19,7 @@ class Planned:
 
     @cached_property
     def plan(self) -> Plan:
-        return partition(regroup(self.block))
+        return partition(regroup(find_products(self.block)))
 
 
 planned = lru_cache(maxsize=256)(Planned)

@@ -9,6 +9,7 @@ from seqkit_kernels.program import (
     Apply,
     Check,
     Expression,
+    Home,
     Length,
     Load,
     Lookup,
@@ -32,7 +33,7 @@ def listing(program: Program) -> str:
     lines = [f"tiles {' x '.join(map(str, program.tiles))}"] if program.tiles else []
     phases = {"projections": program.projections, **program.phases}
     used = {access.array for stages in phases.values() for stage in stages for access in reads(stage) + writes(stage)}
-    for number in sorted(used):
+    for number in sorted(number for number in used if program.arrays[number].home is not Home.REGISTER):
         _, shape, dtype, run = program.arrays[number]
         lines.append(
             f"{_name(program, number)}: {dtype}[{', '.join(['run'] * (run is not None) + [*map(str, shape)])}]"

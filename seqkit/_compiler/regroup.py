@@ -15,9 +15,9 @@ from .._core.op import apply
 from .._core.tensor import LoDTensor
 from .._primitives import dense
 from .._primitives.products import MatMul, affine
-from .graph import Block, Node, Values, evaluate, inputs_of, needed_for
+from .graph import Block, Node, Values, evaluate, inputs_of
 from .phases import Phase, phases
-from .trace import Trace, numbers
+from .trace import Trace, retraced
 
 
 class _Term(NamedTuple):
@@ -53,7 +53,7 @@ def regroup(block: Block) -> Block:
     with using(trace=trace, recording=trace.recording, float=FLOAT32):
         for node in block.nodes:
             result = node.outputs[0]
-            if node.op == MatMul():
+            if node.op == MatMul() and len(block.specs[node.inputs[1]].shape) == 2:
                 x, weight, *addend = node.inputs
                 sums[result] = [_Term(x, weight), *(term for number in addend for term in terms(number, node))]
             elif node.op is dense.add and len({block.specs[number].dtype for number in node.inputs}) == 1:
@@ -69,6 +69,4 @@ def regroup(block: Block) -> Block:
             else:
                 evaluate([node], values)
 
-    groups = [numbers([values[number] for number in group]) for group in block[2:9]]
-    rewritten = Block(tuple(trace.specs), tuple(trace.nodes), *groups)  # type: ignore[arg-type]
-    return rewritten._replace(nodes=needed_for(rewritten.nodes, rewritten.results))
+    return retraced(block, trace, values)

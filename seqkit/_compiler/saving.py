@@ -37,11 +37,11 @@ class _ReduceInOrder(Reduce):
 
 
 def replayable(loop: Block) -> Block:
-    """Reductions with large results take their terms in order, so that a replay gives the forward loop's very bits."""
+    """Sums with large results take their terms in order, so that a replay gives the forward loop's very bits."""
     large = large_values(loop)
     nodes = [
         node._replace(op=_ReduceInOrder(node.op.kind, node.op.axis))
-        if isinstance(node.op, Reduce) and node.outputs[0] in large
+        if isinstance(node.op, Reduce) and node.op.kind == "sum" and node.outputs[0] in large
         else node
         for node in loop.nodes
     ]

@@ -17,7 +17,7 @@ from .._core.tensor import LoDTensor, has_rows
 from .._primitives.dense import Detach
 from .._primitives.indexing import Gather
 from .._primitives.rules import show
-from .graph import Node
+from .graph import Block, Node, Values, needed_for
 
 _NUMBER = attrgetter("_number")
 _MOST_INFERRED = 1 << 13
@@ -166,3 +166,11 @@ class Trace:
 
 def numbers(symbols: Sequence[Any]) -> tuple[int, ...]:
     return tuple(map(_NUMBER, symbols))
+
+
+def retraced(block: Block, trace: Trace, values: Values) -> Block:
+    """`block` as a pass has written it anew into `trace`, where `values` has the symbol for each of its numbers."""
+    groups = block.steps, block.statics, block.memories, block.shared, block.updates, block.outputs, block.stop
+    renumbered = [numbers([values[number] for number in group]) for group in groups]
+    rewritten = Block(tuple(trace.specs), tuple(trace.nodes), *renumbered)  # type: ignore[arg-type]
+    return rewritten._replace(nodes=needed_for(rewritten.nodes, rewritten.results))

@@ -44,6 +44,7 @@ class LoDTensor:
     _shape: Shape
 
     # These are ops, which sit above this module: seqkit.ops._methods attaches them and the other operators.
+    mT: ClassVar[LoDTensor]
     __add__: ClassVar[_Method]
     __radd__: ClassVar[_Method]
     __sub__: ClassVar[_Method]

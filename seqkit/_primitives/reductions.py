@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from seqkit_kernels import formula as f
+from seqkit_kernels.program import Kind
 
 from .._core.op import Gradients, Saved, apply
 from .._core.tensor import LoDTensor
@@ -33,7 +34,7 @@ class PartOfExtreme(Reduce):
         return [_equal_share(dy, hits, reduce_each("sum", hits, self.axes))]
 
 
-def reduce_each(kind: str, x: LoDTensor, axes: Sequence[int]) -> LoDTensor:
+def reduce_each(kind: Kind, x: LoDTensor, axes: Sequence[int]) -> LoDTensor:
     """`dense.reduce` over these ascending axes, which stay with size 1."""
     for axis in reversed(axes):
         x = apply(Reduce(kind, axis) if kind == "sum" or len(axes) == 1 else PartOfExtreme(kind, axis, tuple(axes)), x)

@@ -261,9 +261,10 @@ class DynamicRNN:
         items = whole._alias(lod.from_levels(tuple(inner)), whole._edge)
         return [take(items, indices) for indices in Schedule(segments, self._reverse, self._path).items_by_step()]
 
-    def explain(self) -> str:
-        """What runs before the loop, fused in it, after it, or op by op, and why."""
-        return explain(self._finished().planned, mode.path or self._path)
+    def explain(self, programs: bool = False) -> str:
+        """What runs before the loop, fused in it, after it, or op by op, and why; and how each memory is split, stored
+        and saved. `programs` adds the compiled loop nests."""
+        return explain(self._finished().planned, mode.path or self._path, programs)
 
     def _inside(self, method: str) -> Builder:
         if self._builder is None or mode.trace is not self._builder:

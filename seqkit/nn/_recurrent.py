@@ -99,11 +99,11 @@ class Recurrent(Layer):
                 raise _unlike_states(who, self.cells) from error
         return y, tuple(parts) if len(parts) > 1 or isinstance(state_size_of(who, self.cells[0]), tuple) else parts[0]
 
-    def explain(self) -> str:
+    def explain(self, programs: bool = False) -> str:
         """How each cell ran in the last call: what was hoisted, fused, or left op by op."""
         if not (plans := vars(self).get("_plans")):
             raise bad_value(f"{type(self).__name__}.explain: call the layer, or its setup(), first.")
-        return "\n".join(f"cells.{i}\n{explain(planned, self._path)}" for i, planned in enumerate(plans))
+        return "\n".join(f"cells.{i}\n{explain(planned, self._path, programs)}" for i, planned in enumerate(plans))
 
     def _run(self, x: LoDTensor, state: Any) -> tuple[LoDTensor, list[list[LoDTensor]]]:
         who, cells, directions = type(self).__name__, self.cells, self._directions

@@ -37,6 +37,7 @@ from ._reduce import argmax, cross_entropy, log_softmax, logsumexp, max, mean, m
 from ._sequence import sequence_expand_as, sequence_pool, sequence_softmax
 from ._shape import concat, reshape, split, stack, swapaxes, transpose
 from ._solve import solve
+from ._special import cos, erf, expm1, gelu, lgamma, log1p, log_sigmoid, silu, sin
 
 __all__ = [
     "abs",
@@ -44,6 +45,7 @@ __all__ = [
     "bernoulli_like",
     "clip",
     "concat",
+    "cos",
     "crf_decoding",
     "cross_entropy",
     "ctc_greedy_decoder",
@@ -54,9 +56,15 @@ __all__ = [
     "edit_distance",
     "einsum",
     "embedding",
+    "erf",
     "exp",
+    "expm1",
+    "gelu",
+    "lgamma",
     "linear_chain_crf",
     "log",
+    "log1p",
+    "log_sigmoid",
     "log_softmax",
     "logsumexp",
     "matmul",
@@ -84,6 +92,8 @@ __all__ = [
     "sequence_softmax",
     "sequence_unpad",
     "sigmoid",
+    "silu",
+    "sin",
     "softmax",
     "softplus",
     "solve",

@@ -102,8 +102,16 @@ def _array_ufunc(self: LoDTensor, ufunc: Any, method: str, *operands: Any, **opt
     return _OPERATORS[name](*numbers)
 
 
+class _OnTheClass:
+    """NumPy looks for `__array_ufunc__` on the class. Its masked arrays look on the instance, and unless they find None
+    there, `masked * x` takes the values without the gradient."""
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., LoDTensor] | None:
+        return _array_ufunc if instance is None else None
+
+
 _invert = Map("invert", lambda x: ~x)
-_METHODS: dict[str, Callable[..., LoDTensor] | property] = {
+_METHODS: dict[str, Callable[..., LoDTensor] | property | _OnTheClass] = {
     **{f"__{name}__": _method(function, False) for name, function in _OPERATORS.items()},
     **{f"__r{name}__": _method(function, True) for name, function in _ARITHMETIC.items()},
     "__neg__": lambda self: pointwise.negative(self),
@@ -111,7 +119,7 @@ _METHODS: dict[str, Callable[..., LoDTensor] | property] = {
     "__invert__": lambda self: _invert(self),
     "__abs__": pointwise.abs,
     "__getitem__": getitem,
-    "__array_ufunc__": _array_ufunc,
+    "__array_ufunc__": _OnTheClass(),
     "astype": astype,
     "detach": detach,
     "mT": property(_matrix_transpose),

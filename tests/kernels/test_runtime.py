@@ -10,8 +10,9 @@ import pytest
 import seqkit as sk
 from seqkit import nn, ops, optim
 from seqkit_kernels import cache, get_backend
-from seqkit_kernels.cpu import loop, memory, threads
+from seqkit_kernels.cpu import memory, threads
 from seqkit_kernels.cpu.codegen import jit
+from seqkit_kernels.cpu.recurrent import loop
 from support import assert_same_bits, random_tensor
 
 SMALL_LSTM = """
@@ -103,7 +104,8 @@ def test_the_paths_are_different_schedules(rng, monkeypatch):
     monkeypatch.setattr(threads, "_pool", threads.Pool(2))
     monkeypatch.setattr(threads.Pool, "run", lambda self, task, count, *_: tasks.append(count))
     for layer.path in ("sequence", "batch", "auto"):
-        layer(x)
+        with sk.no_grad():
+            layer(x)
     assert tasks == [200, 2, 6]
 
 

@@ -270,7 +270,7 @@ def explained(step, x, h0, static, w, path):
         row, h = rnn.step_input(x), rnn.memory(init=h0)
         rnn.update_memory(h, step(ops.exp(row) @ w, h, rnn.static_input(static), w))
         rnn.output(ops.sigmoid(h) @ w)
-    sections = dict.fromkeys(["Hoisted", "Fused", "Sunk", "Left"], "")
+    sections = dict.fromkeys(["Hoisted", "Fused", "Sunk", "Left", "Memory"], "")
     for line in rnn.explain().replace("\n ", " ").splitlines():
         sections[line.split()[0].rstrip(",")] += line.split(": ", 1)[1]
     return sections
@@ -281,7 +281,7 @@ def explained(step, x, h0, static, w, path):
 def test_explain_shows_nothing_left_op_by_op(name, x, h0, static, w, path):
     sections = explained(STEPS[name][0], x, h0, static, w, path)
     assert sections["Left"] == "nothing" and sections["Fused"] != "nothing"
-    assert "exp" in sections["Hoisted"] and "sigmoid" in sections["Sunk"]
+    assert "exp" in sections["Hoisted"] and "sigmoid" in sections["Fused"] and "matmul" in sections["Sunk"]
 
 
 def test_explain_says_why_ops_are_left(x, h0, static, w):

@@ -163,7 +163,8 @@ def _apply(draft: Draft, classes: Classes, cut: _Cut, count: int) -> None:
             if not array.home.is_buffer:
                 return access
             stride = array.size if access.array in cut.partial else sum(access.strides[j] * cut.size for j in loops)
-            return access._replace(tile_strides=(*access.tile_strides, *(0,) * level)[:level] + (stride,))
+            earlier = access.tile_strides + (0,) * (level - len(access.tile_strides))
+            return access._replace(tile_strides=(*earlier, stride))
 
         sizes = tuple(cut.size if loop in loops else size for loop, size in enumerate(statement.sizes))
         return squeezed(with_accesses(statement, moved)._replace(sizes=sizes))

@@ -70,10 +70,11 @@ class CompiledLoop:
         kernels, lowered, steps, wrap = self._backend, self._lowered, schedule.steps, LoDTensor._wrap
         tensors, finals, outputs, totals = list(inputs), [], [], []
         for position, (row_shape, dtype, carrier, _), zeros in self._memories:
-            init, structure = inputs[position], None if carrier is None else inputs[carrier]._lod
+            init = inputs[position]
+            structure = None if carrier is None else init._lod or inputs[carrier]._lod
             shape = (structure.levels[0].total if structure else steps.count, *row_shape)
             data = kernels.zeros(shape, dtype) if init is zeros else kernels.broadcast(init._data, shape)
-            tensors[position] = wrap(kernels, data, structure and (init._lod or structure))
+            tensors[position] = wrap(kernels, data, structure)
             finals.append(tensors[position])
         for pair in lowered.agreements:
             self._check_lengths(pair, tensors, steps)
@@ -92,10 +93,8 @@ class CompiledLoop:
         if steps.count:
             self._run(schedule, tensors + outputs + totals, inputs, checkpoints)
         if self._has_parts:
-            outputs, totals = (
-                list(map(self._whole, outputs, self._outputs)),
-                list(map(self._whole, totals, self._totals)),
-            )
+            outputs = list(map(self._whole, outputs, self._outputs))
+            totals = list(map(self._whole, totals, self._totals))
         return Written(outputs, finals, totals, checkpoints)
 
     def _run(

@@ -26,12 +26,6 @@ from .schedule import Results, Schedule
 _SPEC = attrgetter("_shape", "_dtype", "_lod")
 
 
-def _spans(allowed: Segments, taken: Segments) -> np.ndarray:
-    """For each row of a checkpoint buffer for the steps `taken`, that of a buffer for the steps `allowed`."""
-    old, new = (steps.offsets // SPAN + np.arange(steps.count + 1) for steps in (allowed, taken))
-    return np.minimum(np.arange(new[-1]) + np.repeat((old - new)[:-1], np.diff(new)), old[-1] - 1)
-
-
 class FusedLoop:
     """For one device and one choice of the inputs that need gradients."""
 
@@ -54,9 +48,7 @@ class FusedLoop:
         if block.stop:  # each sequence had room for the most steps allowed; close the gaps
             steps = Segments(finals[0]._host()[:, 0].copy())
             items = schedule.steps.offsets[steps.seq_ids] + steps.positions
-            checkpoints = [
-                self._backend.gather(x, self._backend.from_host(_spans(schedule.steps, steps))) for x in checkpoints
-            ]
+            checkpoints = [self._spans(x, schedule.steps, steps) for x in checkpoints]
             written, schedule = [take(y, items) for y in written], schedule._replace(steps=steps)
         count = len(block.outputs)
         if self._backward is None:
@@ -67,8 +59,14 @@ class FusedLoop:
         results = tape.record("a recurrent block", rule, inputs, results)
         return Results(results[:count], results[count:], schedule.steps)
 
+    def _spans(self, checkpoints: Array, allowed: Segments, taken: Segments) -> Array:
+        """From the rows that a checkpoint buffer has for the steps `allowed`, to those for the steps `taken`."""
+        old, new = (steps.offsets // SPAN + np.arange(steps.count + 1) for steps in (allowed, taken))
+        rows = np.arange(new[-1]) + np.repeat((old - new)[:-1], np.diff(new))
+        return self._backend.gather(checkpoints, self._backend.from_host(np.minimum(rows, old[-1] - 1)))
+
     def _gradients(
-        self, schedule: Schedule, kept: Values, checkpoints: list[Array], specs: list[Any], *dys: LoDTensor | None
+        self, schedule: Schedule, kept: Values, checkpoints: Sequence[Array], specs: list[Any], *dys: LoDTensor | None
     ) -> Gradients:
         assert self._backward is not None
         backward, loop = self._backward, self._backward.loop

@@ -120,11 +120,7 @@ class Frame:
         start, tiles = self._start(access), zip(self._tile, access.tile_strides, strict=False)
         if row is not None or array.run is not None:
             start += (self.position if row is None else row) * row_bytes(array)
-        return (
-            start
-            + sum(index * stride for index, stride in tiles if stride) * array.dtype.itemsize
-            + access.offset * array.dtype.itemsize
-        )
+        return start + sum((index * stride for index, stride in tiles), access.offset) * array.dtype.itemsize
 
     def _start(self, access: Access) -> Val:
         number, layout, longest = access.array, self.layout, self.call.words.longest

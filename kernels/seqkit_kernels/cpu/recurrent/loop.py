@@ -122,7 +122,8 @@ class _TimeLoop:
         code, count = self.code, self.running.get()
         self.running.set(0)
         with code.range(0, count) as slot:
-            with code.when(code.load(stopped, code.load(self.chunk.sequences, slot), BYTE).equals(0)):
+            sequence = code.load(self.chunk.sequences, slot)
+            with code.when(code.load(stopped, sequence, BYTE).equals(0)):
                 for entries in (self.chunk.sequences, self.chunk.seats):
                     code.store(code.load(entries, slot), entries, self.running.get())
                 self.running.set(self.running.get() + 1)
