@@ -34,7 +34,7 @@ class Loop(Protocol):
         path: str,
         fast: bool = False,
     ) -> None:
-        """Run the program for each sequence of `steps`, which has some, through its rows in order or in reverse.
+        """Run the program for each sequence of `steps`, through its rows in order or in reverse. Some have rows.
 
         buffers  one for each of the program's, in order
         extents  for each ragged buffer in turn, how its rows divide among steps or sequences

@@ -86,11 +86,11 @@ class CompiledLoop:
         for row_shape, dtype, carrier, _ in self._totals:
             structure = None if carrier is None else tensors[carrier]._lod
             shape = (structure.levels[0].total if structure else steps.count, *row_shape)
-            totals.append(wrap(kernels, kernels.empty(shape, dtype), structure))
+            totals.append(wrap(kernels, (kernels.empty if steps.total else kernels.zeros)(shape, dtype), structure))
         if self._checkpoints:
             spans = steps.total // SPAN + steps.count
             checkpoints = [kernels.empty((spans, size), dtype) for size, dtype in self._checkpoints]
-        if steps.count:
+        if steps.total:
             self._run(schedule, tensors + outputs + totals, inputs, checkpoints)
         if self._has_parts:
             outputs = list(map(self._whole, outputs, self._outputs))
