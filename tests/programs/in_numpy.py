@@ -12,14 +12,15 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
+from scipy import special
 
-from programs.program import Block
+from programs.program import Block, Learnt
 
 
 @lru_cache(maxsize=1024)
 def _compiled(text):
     """An expression for `Ops`, and whether it rounds, as against moving or choosing elements."""
-    rounds = bool(re.search(r" [-+*/@] |tanh|sigmoid|soft|sum|mean|average|sqrt|exp\(|log", text))
+    rounds = bool(re.search(r" [-+*/@] |tanh|sigmoid|soft|sum|mean|average|sqrt|exp[(m]|log|sin|cos|erf|silu|gelu|gamma|conv", text))
     text = re.sub(r"(\w+) > (\S+)", r"ops.sign(\1 - \2) > 0", text.replace("float32", "float64"))
     return compile(re.sub(r"(\w+)\.detach\(\)", r"ops.fixed(\1)", text), "<step>", "eval"), rounds
 
@@ -31,6 +32,8 @@ class Doubtful(Exception):
 class Ops:
     exp, log, sqrt, tanh, sum, mean = map(staticmethod, (np.exp, np.log, np.sqrt, np.tanh, np.sum, np.mean))
     where, transpose, stack, zeros_like = map(staticmethod, (np.where, np.transpose, np.stack, np.zeros_like))
+    sin, cos, expm1, log1p, cumsum = map(staticmethod, (np.sin, np.cos, np.expm1, np.log1p, np.cumsum))
+    einsum, swapaxes, erf, lgamma = map(staticmethod, (np.einsum, np.swapaxes, special.erf, special.gammaln))
 
     def __init__(self, margin=0.0, replay=None, jitter=0.0):
         self.margin, self.jitter, self.choices, self.replay = margin, jitter, [], replay and iter(replay)
@@ -66,14 +69,42 @@ class Ops:
     def softplus(self, x):
         return np.logaddexp(x, 0)
 
+    def silu(self, x):
+        return x * self.sigmoid(x)
+
+    def log_sigmoid(self, x):
+        return -self.softplus(-x)
+
+    def gelu(self, x):
+        return x * special.ndtr(x)
+
+    def spike(self, v, threshold):
+        """This and the next two stand for the custom gradients of `check.py`."""
+        above = v - threshold
+        return (self.sign(above) > 0) + (above - self.fixed(above)) / (1 + self.fixed(above) ** 2)
+
+    def mirrored_gradient(self, x):
+        return self.fixed(x) + (x - self.fixed(x))[:, ::-1]
+
+    def clipped_gradient(self, x):
+        """No function has this slope, so only its values are of use."""
+        return x
+
     def _best(self, x, axis):
         return self.sign(x - x.max(axis, keepdims=True)) == 0
 
     def max(self, x, axis, keepdims=False):
+        if isinstance(axis, tuple):
+            for each in sorted(axis, reverse=True):
+                x = self.max(x, each, keepdims)
+            return x
         best = self._best(x, axis)
         first = np.take_along_axis(x, best.argmax(axis, keepdims=True), axis)  # a mean of equals could round
         top = first + ((x - first) * best).sum(axis, keepdims=True) / best.sum(axis, keepdims=True)
         return top if keepdims else top.squeeze(axis)
+
+    def min(self, x, axis, keepdims=False):
+        return -self.max(-x, axis, keepdims)
 
     def argmax(self, x, axis, keepdims=False):
         return self._best(x, axis).argmax(axis, keepdims=keepdims)
@@ -84,7 +115,9 @@ class Ops:
         return np.take_along_axis(x, order, -1), order
 
     def logsumexp(self, x, axis, keepdims=False):
-        return np.logaddexp.reduce(x, axis, keepdims=keepdims)
+        top = x.max(axis, keepdims=True)
+        total = top + np.log(np.exp(x - top).sum(axis, keepdims=True))
+        return total if keepdims else total.squeeze(axis)
 
     def log_softmax(self, x, axis):
         return x - self.logsumexp(x, axis, keepdims=True)
@@ -122,10 +155,17 @@ class Ops:
     def sequence_reverse(self, x):
         return x[::-1]
 
+    def sequence_conv(self, x, weight, padding_start):
+        y = np.zeros((len(x), weight.shape[1]))
+        for shift, taps in enumerate(weight.reshape(-1, x.shape[1], weight.shape[1]), padding_start):
+            rows = np.arange(max(-shift, 0), min(len(x) - shift, len(x)))
+            y[rows] += x[rows + shift] @ taps
+        return y
+
     def assign(self, line, names):
         """Run one line. With `jitter`, each result that is rounded moves by that much, equal ones by the same."""
         code, rounds = _compiled(line.expression)
-        result = eval(code, {"ops": self}, names)
+        result = eval(code, {"ops": self, "custom": self}, names)
         for name, y in zip(line.targets.split(", "), result if type(result) is tuple else [result], strict=True):
             if self.jitter and rounds and y.dtype.kind == "f":
                 y = y * (1 + self.jitter * np.sin(1e6 * y + zlib.crc32(name.encode())))
@@ -140,7 +180,9 @@ def _one_sequence(block, outside, ops):
     """For each output a list with its value at each step, and then for each memory a list of its last value."""
     names = outside | {x.name: outside[source] for x, source in block.statics.items()}
     for x, init in block.memories.items():
-        names[x.name] = outside[init] if isinstance(init, str) else np.full((1, *x.shape), init)
+        rows = len(names[block.carrier(x).name]) if x.run else 1
+        first = outside[init.tensor] if isinstance(init, Learnt) else init
+        names[x.name] = outside[init] if isinstance(init, str) else np.full((rows, *x.shape), first)
     length = len(outside[next(iter(block.steps.values()))]) if block.steps else block.max_steps
     taken = []
     for step, at in enumerate(range(length)[:: -1 if block.reverse else 1]):
@@ -174,5 +216,5 @@ def evaluate(program, arrays, ops):
     for i, (name, like) in enumerate(zip(block.results, [*block.outputs, *block.memories], strict=True)):
         items = [item for sequence in batch for item in sequence[i]]
         levels = [[len(sequence[i]) for sequence in batch]] + [list(map(len, items))] * bool(like.run)
-        results[name] = _joined(items, like), levels if i < len(block.outputs) else []
+        results[name] = _joined(items, like), levels if i < len(block.outputs) else levels[1:]
     return results

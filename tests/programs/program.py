@@ -22,6 +22,13 @@ class Value(NamedTuple):
     run: str = ""  # none for one row per sequence; values that name the same run have equally many rows
 
 
+class Learnt(NamedTuple):
+    """A shared tensor from which every sequence starts."""
+
+    keyword: str  # "init" or "value"
+    tensor: str
+
+
 class Line(NamedTuple):
     targets: str
     expression: str
@@ -34,19 +41,25 @@ class Block:
     max_steps: int | None = None
     steps: dict = field(default_factory=dict)  # each of these three maps a Value to the name of its source
     statics: dict = field(default_factory=dict)
-    memories: dict = field(default_factory=dict)  # or to the number that fills it
+    memories: dict = field(default_factory=dict)  # or to the number that fills it, or to a `Learnt`
     body: list = field(default_factory=list)  # lines and inner blocks
     updates: list = field(default_factory=list)
     stop: str | None = None
     outputs: list = field(default_factory=list)
     results: list = field(default_factory=list)  # the names, outside, of the outputs and then of the final memories
 
+    def carrier(self, memory):
+        """The static input whose rows a ragged memory has."""
+        return next(x for x in self.statics if x.run == memory.run)
+
     def source(self):
         rnn, count = self.name, len(self.outputs)
         inside = [f"{x.name} = {rnn}.step_input({source})" for x, source in self.steps.items()]
         inside += [f"{x.name} = {rnn}.static_input({source})" for x, source in self.statics.items()]
         for x, init in self.memories.items():
-            start = f"init={init}" if isinstance(init, str) else f"shape={list(x.shape)}, value={init}"
+            keyword, first = init if isinstance(init, Learnt) else ("value", init)
+            start = f"init={init}" if isinstance(init, str) else f"shape={list(x.shape)}, {keyword}={first}"
+            start += f", like={self.carrier(x).name}" if x.run else ""
             inside.append(f"{x.name} = {rnn}.memory({start})")
         for each in self.body:
             inside += each.source() if isinstance(each, Block) else [" = ".join(each)]

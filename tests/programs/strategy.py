@@ -8,18 +8,20 @@ import numpy as np
 from hypothesis import strategies as st
 
 from programs.in_numpy import Ops
-from programs.program import Block, Line, Program, Tensor, Value
+from programs.program import Block, Learnt, Line, Program, Tensor, Value
 
 WIDTHS = [1, 3, 2, 3, 4, 5, 8, 16, 17, 17, 33, 67] * 2 + [130]
 SHAPES = [(n,) for n in WIDTHS] + [(), (2, 3), (3, 1), (1, 5), (2, 17), (2, 2, 3), (), (33, 2)]
 UNARY = ["ops.tanh({})", "ops.sigmoid({})", "ops.relu({})", "ops.abs({})", "ops.softplus({})", "-{}", "{} ** 2"]
 UNARY += ["{}.detach()", "{}.detach()", "ops.clip({}, -0.3, 0.4)", "1.5 - {}", "{} * 0.7", "ops.zeros_like({})"]
 UNARY += ["ops.exp(-{0} * {0})", "ops.log(1 + {0} * {0})", "ops.sqrt(1 + {} ** 2)"]
+UNARY += [f"ops.{name}({{}})" for name in ("sin", "cos", "erf", "silu", "gelu", "log_sigmoid")]
+UNARY += ["ops.expm1(-{0} * {0})", "ops.log1p({0} * {0})", "ops.lgamma(1 + ops.sigmoid({}))"]
 BINARY = ["{} + {}", "{} + {}", "{} * {}", "{} * {}", "{} - {}", "{} / (1 + {} ** 2)"]
 BINARY += ["ops.maximum({}, {})", "ops.minimum({}, {})"]
 MOVES = ["unary", "binary", "products"] * 2 + ["attend", "joined", "cut", "reduced", "choice", "integers", "softmax"]
-MOVES += ["several_axes"]
-THEMES = MOVES[3:] + ["attend"] * 5 + ["nested", "unfusable"] * 2
+MOVES += ["several_axes", "custom"]
+THEMES = MOVES[3:] + ["attend"] * 5 + ["nested", "unfusable"] * 2 + ["convolved"] * 3
 POOLS = ["'sum'", "'sum'", "'average'", "'sqrt'", "'max'", "'first'", "'last'", "'max', -1.0"]
 
 
@@ -177,10 +179,13 @@ class Writer:
         if at and self.chance(60):
             sizes = [size // 2] * 2 if size % 2 == 0 else [at, size - at]
             return self.let("ops.split({}, {}, {})", x, sizes, axis, results=2)
-        return self.let("{}[{}{}]", x, ":, " * axis, self.pick([f"{at}:", f":{at + 1}", f"{at // 2}:{at + 1}", at]))
+        steps = ["::-1", "::2", f"{at}::3", f"{at}::-2"]
+        return self.let("{}[{}{}]", x, ":, " * axis, self.pick([f"{at}:", f":{at + 1}", f"{at // 2}:{at + 1}", at, *steps]))
 
     def reduced(self, x):
-        name = self.pick(["sum", "sum", "mean", "max", "max", "logsumexp"])
+        name = self.pick(["sum", "sum", "mean", "max", "max", "min", "logsumexp", "cumsum"])
+        if name == "cumsum":
+            return self.let("ops.cumsum({}, {})", x, self.axis(x))
         return self.let("ops.{1}({0}, {2}, keepdims={3})", x, name, self.axis(x), not self.chance(35))
 
     def softmax(self, x):
@@ -201,8 +206,20 @@ class Writer:
         x = self.binary(self.let("ops.sequence_softmax({})", x)) if self.chance(50) else x
         return self.on_run(x, "")
 
+    def custom(self, x):
+        if self.chance(50):
+            return self.let("custom.spike({}, {})", x, self.partner(x))
+        return self.let(self.pick(["custom.mirrored_gradient({})", "custom.clipped_gradient({})"]), x)
+
+    def convolved(self, x):
+        if not (run := x.run or self.some(lambda y: y.run).run):
+            return self.unary(x)
+        x, taps = self.flat(self.on_run(x, run)), self.pick([3, 1, 2, 5])
+        weight = self.tensor((taps * x.shape[0], self.pick(WIDTHS)))
+        return self.let("ops.sequence_conv({}, {}, padding_start={})", x, weight, self.pick([-1, 0, 1 - taps, 2]))
+
     def unfusable(self, x):
-        options = ["{}[..., ::-1]", f"ops.top_k({{}}, {min(x.shape[-1], 2)})[0]"]
+        options = [f"ops.top_k({{}}, {min(x.shape[-1], 2)})[0]"] * 2
         options += ["ops.sequence_reverse({})"] * 2 * bool(x.run)
         if len(x.shape) == 2:
             options += ["ops.transpose({}, [0, 2, 1])", f"{{}} @ {self.tensor((x.shape[-1], 3))}"]
@@ -220,6 +237,11 @@ class Writer:
         results = [self.declare("r", y.kind, y.shape, run or block.name) for y in block.outputs]
         block.results = [y.name for y in results + [self.declare("r", y.kind, y.shape) for y in block.memories]]
 
+    def learnt(self, shape, may_broadcast):
+        if may_broadcast and self.chance(40):
+            return Learnt("value", self.tensor(shape[-1:]))
+        return Learnt("init", self.tensor(self.pick([shape, (1, *shape)]) if shape else (1,)))
+
     def write_block(self, steps, statics, inits, most_lines, inner=False):
         self.block = block = Block(f"rnn{next(self.numbers)}" if inner else "rnn")
         self.values, self.samples[block.name] = [], type("Sample", (), {"step_idx": np.ones((1, 1), int)})
@@ -230,7 +252,9 @@ class Writer:
         for x in inits:
             filled = x.kind == "f" and (self.dtype == "float32" or any(s.kind == "f" for s in steps))
             init = self.pick([0.0, 0.5]) if filled and (steps or statics) and self.chance(40) else x.name
-            block.memories[self.declare("m", x.kind, x.shape)] = init
+            if x.kind == "f" and (steps or statics) and not inner and self.chance(15):
+                init = self.learnt(x.shape, filled)
+            block.memories[self.declare("m", *x[1:])] = init
         self.recurrent.update(x.name for x in block.memories)
 
         moves = MOVES + [self.theme] * 10 * (not inner)
@@ -247,7 +271,8 @@ class Writer:
             ):  # it stays, swaps, or takes an input or another value as it is
                 among = self.pick([block.memories, self.values])
                 new = self.pick([x for x in among if x[1:] == memory[1:]][-99:])
-                new = memory._replace(name=self.tensor((1, *new.shape), new.kind)) if self.chance(10) else new
+                shared = not memory.run and self.chance(10)
+                new = memory._replace(name=self.tensor((1, *new.shape), new.kind)) if shared else new
             else:
                 new = self.fitted(loose.pop() if loose else self.some(), *memory[1:])
                 while memory.kind == "f" and loose and not self.chance(30):
@@ -290,11 +315,16 @@ class Writer:
         inits = []
         for _ in range(self.pick([1, 1, 1, 2, 2, 2, 3, 3, 0 if steps else 1])):
             inits.append(self.batch_input([], [""], inits[-1] if inits else None))
-        block = self.write_block(steps, statics, inits, self.most_lines)
+        if self.theme == "convolved" or self.chance(5):
+            statics.append(self.batch_input([], "d"))
+            inits.append(self.batch_input([], "d"))
+        return self.finished(self.write_block(steps, statics, inits, self.most_lines), [1] * 22 + [2, 3])
+
+    def finished(self, block, threads):
         block.results = [f"y{i}" for i in range(len(block.outputs) + len(block.memories))]
         pulled = [name for name in block.results if not self.chance(25)]
         words = set(re.findall(r"\w+", "\n".join(block.source())))
-        tensors, threads = [x for x in self.tensors if x.name in words], self.pick([1] * 22 + [2, 3])
+        tensors, threads = [x for x in self.tensors if x.name in words], self.pick(threads)
         return Program(self.dtype, len(self.lengths), tensors, block, pulled, threads, self.pick(range(50)))
 
 

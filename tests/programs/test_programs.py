@@ -16,11 +16,13 @@ from hypothesis.internal.conjecture.providers import HypothesisProvider
 import seqkit as sk
 from programs.check import check, expectation
 from programs.in_numpy import Doubtful
+from programs.shaped import shaped_programs
 from programs.strategy import programs
 from seqkit._primitives.dense import Map
 from seqkit_kernels import formula
 
 COUNT, SEED = int(os.environ.get("SEQKIT_PROGRAMS", 0)), int(os.environ.get("SEQKIT_PROGRAMS_SEED", 0))
+KINDS = {"general": programs(), "shaped": shaped_programs()}
 BATCHES = range(6)  # if a change to the strategy loses a feature, move this until the coverage test passes
 FEATURES = {
     "filled, integer and several memories": [r"value=0\.5", r"(x\d+): int64.*init=\1\)", r"y\d = rnn.final.*rnn.final"],
@@ -50,7 +52,7 @@ FEATURES = {
 }
 
 
-def for_ten_programs(test, seed, shrink=False):
+def for_ten_programs(test, seed, kind, shrink=False):
     """After ten examples Hypothesis turns to slight variations of them, each of which would cost a compilation."""
     settings = hypothesis.settings(
         max_examples=10,
@@ -64,7 +66,7 @@ def for_ten_programs(test, seed, shrink=False):
 
     @hypothesis.seed(seed)
     @settings
-    @hypothesis.given(programs())
+    @hypothesis.given(KINDS[kind])
     def each(program):
         test(program)
 
@@ -73,11 +75,11 @@ def for_ten_programs(test, seed, shrink=False):
         each()
 
 
-def distinct_programs(seeds):
+def distinct_programs(seeds, kind="general"):
     """`(digest, program)`. Programs that differ only in their data or lengths count as one."""
     seen = set()
     for seed in seeds:
-        for_ten_programs((batch := []).append, seed)
+        for_ten_programs((batch := []).append, seed, kind)
         for program in batch:
             rows = [x.shape[not x.shared :] for x in program.tensors]
             if (digest := hashlib.sha256(repr((program.block, rows)).encode()).hexdigest()[:12]) not in seen:
@@ -97,7 +99,7 @@ def live_text(program):
 
 @pytest.mark.parametrize("seed", BATCHES)
 def test_programs_agree_with_numpy(seed):
-    for_ten_programs(lambda program: check(program, "cpu"), seed, shrink=True)
+    for_ten_programs(lambda program: check(program, "cpu"), seed, "general", shrink=True)
 
 
 def test_programs_agree_with_numpy_on_cuda(cuda):
@@ -134,10 +136,11 @@ def test_a_planted_fault_is_found(fault, monkeypatch):
 
 
 @pytest.mark.skipif(not COUNT, reason="SEQKIT_PROGRAMS is not set")
-def test_long_run(device):
+@pytest.mark.parametrize("kind", KINDS)
+def test_long_run(device, kind):
     """Goes on after a failure, and reports the shortest program for each kind. With -s it lists every verdict."""
     failures, seeds = {}, (f"{SEED} {batch}" for batch in itertools.count())
-    for digest, program in itertools.islice(distinct_programs(seeds), COUNT):
+    for digest, program in itertools.islice(distinct_programs(seeds, kind), COUNT):
         try:
             verdict = "agrees" if check(program, device) else "doubtful"
         except Exception as error:
