@@ -40,4 +40,4 @@ class Segments:
         return int(self.lengths.max(initial=0))
 
     def same_as(self, other: "Segments") -> bool:
-        return self is other or np.array_equal(self.lengths, other.lengths)
+        return self is other or self.lengths.tobytes() == other.lengths.tobytes()

@@ -113,6 +113,12 @@ class Emitter:
             return x
         if x.shape[axis] > _LONGEST_PLAIN_SUM or kind != "sum" or not (factors := self._factors_of(x)):
             return self._combined(kind, x, axis, x.shape[axis] > _LONGEST_PLAIN_SUM, in_order)
+        for scaled, other in [] if in_order or sum(size > 1 for size in x.shape) < 2 else (factors, factors[::-1]):
+            # A factor that all terms share, such as a state's decay, multiplies their sum instead.
+            parts = sorted(self._factors_of(scaled), key=lambda part: part.strides[axis] != 0)
+            if parts and parts[0].strides[axis] == 0 and parts[1].is_contiguous:
+                total = self._dot(x.row, parts[1], other, axis, in_order)
+                return self.map(total.row, _MULTIPLY, [parts[0].sliced(axis, range(1)), total])
         return self._dot(x.row, factors[0], factors[1], axis, in_order)
 
     def pool(self, kind: Kind, x: View) -> View:

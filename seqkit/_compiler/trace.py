@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -22,6 +22,7 @@ from .graph import Block, Node, Values, needed_for
 _NUMBER = attrgetter("_number")
 _MOST_INFERRED = 1 << 13
 _inferred: dict[tuple[Any, ...], tuple[Any, Node]] = {}
+_recorded: dict[tuple[object, ...], tuple[list[Spec], list[Node], int]] = {}
 
 
 class Symbol(LoDTensor):
@@ -146,6 +147,28 @@ class Trace:
         specs, node = known
         self.nodes.append(node)
         return list(map(self.symbol, specs)) if isinstance(specs, list) else self.symbol(specs)
+
+    def remembered(self, function: Callable[..., LoDTensor], arguments: Sequence[object]) -> LoDTensor:
+        """`function(*arguments)`, if they are strings and this trace's symbols without a LoD, and it captures nothing."""
+        first, nodes, captures = len(self.specs), len(self.nodes), len(self.captures)
+        key: list[object] = [function, first, self.most_values, self.recording, mode.recording, mode.float]
+        for x in arguments:
+            if isinstance(x, Symbol) and x._trace is self and x._lod is None:
+                key += x._number, x._shape, x._dtype
+            elif type(x) is str:
+                key.append(x)
+            else:
+                return function(*arguments)
+        if known := _recorded.get(tuple(key)):
+            self.specs += known[0]
+            self.nodes += known[1]
+            return Symbol(self, known[2], self.specs[known[2]])
+        y = function(*arguments)
+        if isinstance(y, Symbol) and y._number >= first and len(self.captures) == captures:
+            if len(_recorded) >= _MOST_INFERRED:
+                _recorded.clear()
+            _recorded[tuple(key)] = self.specs[first:], self.nodes[nodes:], y._number
+        return y
 
     def sources(self, values: Sequence[LoDTensor], of_gradients: bool = False) -> set[int]:
         """The inputs and captures that `values` depend on; or only those that their gradients would reach."""

@@ -1,9 +1,9 @@
 """The protocol of a primitive op: one definition, read by the tape, the tracer and the compiler."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
@@ -124,6 +124,22 @@ def apply(op: Op, *inputs: LoDTensor) -> Any:
     if mode.recording and type(op).run is not Op.run and any(map(_EDGE, inputs)):
         inputs = tuple([x._for_backward() for x in inputs])  # such an op does not say which of them it keeps
     return op.run(*inputs)
+
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def remembered(function: Callable[_Arguments, LoDTensor]) -> Callable[_Arguments, LoDTensor]:
+    """For a function of tensors and strings whose bookkeeping is slow, and whose ops follow from their specs alone.
+    A block is traced again for each batch, and then repeats what the function recorded last time."""
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> LoDTensor:
+        if mode.trace is None or named:
+            return function(*arguments, **named)
+        return mode.trace.remembered(function, arguments)
+
+    return call
 
 
 _TO_FLOAT64 = Formula(lambda x: cast(x, FLOAT64))

@@ -11,6 +11,7 @@ import numpy as np
 from seqkit_kernels.formula import BOOL
 
 from .._core.errors import bad_type, bad_value
+from .._core.op import remembered
 from .._core.tensor import ROWS, LoDTensor, constant, has_rows
 from .._primitives import dense, rules
 from .._primitives.contraction import Labels, contract, rearrange
@@ -143,6 +144,7 @@ def _one_product_fewer(operands: Sequence[Operand], out: Labels) -> list[Operand
     return [product if i == first else each for i, each in enumerate(operands) if i != second]
 
 
+@remembered
 def einsum(subscripts: str, *operands: LoDTensor) -> LoDTensor:
     """Sums of products over named axes, as in NumPy: `einsum("bhk,bhkv->bhv", q [T, H, K], S [T, H, K, V])`.
 

@@ -121,11 +121,12 @@ def getitem(x: LoDTensor, key: Any) -> LoDTensor:
     The other axes take an integer, a slice or a list, each on its own, or None for a new axis.
     """
     indices = list(key) if isinstance(key, tuple) else [key]
-    spare = x.ndim - len([index for index in indices if index is not None and index is not Ellipsis])
+    named = [index for index in indices if index is not None and index is not Ellipsis]
+    spare = x.ndim - len(named)
     dots = [at for at, index in enumerate(indices) if index is Ellipsis] or [len(indices)]
     if spare < 0 or len(dots) > 1:
         raise bad_index(f"too many indices for a tensor of shape {rules.show(x.shape)}.")
-    if len([index for index in indices if index is not None and index is not Ellipsis and np.ndim(index)]) > 1:
+    if len([index for index in named if not isinstance(index, slice) and np.ndim(index)]) > 1:
         raise bad_index("only one axis can be indexed by a list at a time; for one column per row use take_along_axis.")
     indices[dots[0] : dots[0] + 1] = [slice(None)] * spare
     axis = x.ndim

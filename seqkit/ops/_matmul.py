@@ -1,6 +1,7 @@
 """The matrix product."""
 
 from .._core.errors import bad_type, bad_value
+from .._core.op import remembered
 from .._core.tensor import LoDTensor, has_rows
 from .._primitives import dense, rules
 from .._primitives.contraction import contract
@@ -28,6 +29,11 @@ def matmul(a: LoDTensor, b: LoDTensor) -> LoDTensor:
         raise bad_type(f"matmul: one side must be floating-point, but they are {a.dtype} and {b.dtype}; use .astype().")
     if b.ndim == 2 and (a.ndim <= 2 or a._trace is None):  # what `contract` would choose, without its bookkeeping
         return affine(a, b if b.dtype.kind == "f" else dense.astype(b, a.dtype))
+    return _by_labels(a, b)
+
+
+@remembered
+def _by_labels(a: LoDTensor, b: LoDTensor) -> LoDTensor:
     rows, columns = [_M][: a.ndim - 1], [_N][: b.ndim - 1]
     out = [*range(2 - max(a.ndim, b.ndim), 0), *rows, *columns]
     a_axes, b_axes = [*range(2 - a.ndim, 0), *rows, _K], [*range(2 - b.ndim, 0), _K, *columns]

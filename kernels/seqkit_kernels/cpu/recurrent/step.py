@@ -10,6 +10,7 @@ from ...program import SPAN, Access, Nest, Product, Stage, reads, writes
 from .. import jobs, matmul
 from ..codegen.code import Code
 from ..codegen.values import Val
+from . import transposing
 from .frame import Call, Chunk, Frame
 from .layout import SLOTS, Layout
 from .nest import NestCode
@@ -65,7 +66,11 @@ def _nests_function(caller: Code, layout: Layout, phase: str, nests: Sequence[St
 def _nests(frame: Frame, nests: Sequence[Stage]) -> None:
     for nest in nests:
         assert isinstance(nest, Nest)
-        NestCode(frame, nest).emit()
+        copies = [each for each in nest.statements if transposing.suits(frame, nest, each)]
+        for statement in copies:
+            transposing.emit(frame, statement)
+        if others := tuple(each for each in nest.statements if each not in copies):
+            NestCode(frame, Nest(others)).emit()
 
 
 def _replay(frame: Frame) -> None:

@@ -74,3 +74,10 @@ def folded(vectors: Sequence[Val], combine: Callable[[Val, Val], Val]) -> Val:
         pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors, group = [combine(shuffled(a, b, low), shuffled(a, b, high)) for a, b in pairs], half
     return vectors[0]
+
+
+def transposed(rows: list[Val]) -> list[Val]:
+    """The columns of a square, in log2(n) rounds of interleaving."""
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [half for a, b in zip(rows, rows[len(rows) // 2 :], strict=False) for half in a.interleave(b)]
+    return rows
