@@ -107,7 +107,7 @@ class NestCode:
         if any(access.strides[-1] not in (0, 1) for access in accesses):
             return (self.chains if self.across else 1), 1
         if self.inner is None or not names <= _LIGHT:
-            return 1, 2
+            return 1, 2 if self.inner is None or len(self.along) > 2 else 4
         held = len(self.along) + sum(self.last in self.varies(each) for each in self.hoisted)
         held *= max(self.arrays[access.array].dtype.itemsize for access in accesses) // 8 + 1
         return next(count for count in (8, 4, 2) if count == 2 or count * held <= self.code.target.registers - 4), 1
@@ -126,8 +126,9 @@ class NestCode:
         ]
         whole = width - width % block
         if whole > block:
+            self._clear_partials()
             with code.range(0, whole, block) as column:
-                self._inner_loop(column, pieces(block), column.equals(0))
+                self._inner_loop(column, pieces(block), False)
         elif whole:
             self._inner_loop(code.constant(0), pieces(block), True)
         if whole < width:
@@ -143,7 +144,7 @@ class NestCode:
     def _neutral_chains(self, statement: Statement) -> list[Val]:
         return [self._neutral(statement, self.lanes)] * self.chains
 
-    def _inner_loop(self, column: Val, pieces: list[_Piece], first: Val | bool) -> None:
+    def _inner_loop(self, column: Val, pieces: list[_Piece], first: bool) -> None:
         code, self.index[self.last], self.known = self.code, column, {}
         if self.inner is None:
             return self._point(pieces, {}, first)
@@ -157,7 +158,7 @@ class NestCode:
             self._store(total.get(), statement.target, piece)
         return None
 
-    def _point(self, pieces: list[_Piece], totals: dict[tuple[Statement, _Piece], Variable], first: Val | bool) -> None:
+    def _point(self, pieces: list[_Piece], totals: dict[tuple[Statement, _Piece], Variable], first: bool) -> None:
         partials = {statement: self._load_partials(n, statement, first) for n, statement in enumerate(self.across)}
         for piece in pieces:
             results: list[tuple[Val, Access]] = []
@@ -301,13 +302,16 @@ class NestCode:
         address, dtype = self._partials(number, row), self._dtype(self.across[number])
         return [self.code.load(address, chain * self.lanes, dtype, Lanes(self.lanes)) for chain in range(self.chains)]
 
-    def _load_partials(self, number: int, statement: Statement, first: Val | bool) -> list[Val]:
+    def _load_partials(self, number: int, statement: Statement, first: bool) -> list[Val]:
         if self.inner is None:
             return [total.get() for total in self.totals[number]]
-        if first is True:
-            return self._neutral_chains(statement)
-        stored = self._stored_partials(number, self.index[self.inner])
-        return [first.choose(self._neutral(statement, self.lanes), x) for x in stored] if first else stored
+        return self._neutral_chains(statement) if first else self._stored_partials(number, self.index[self.inner])
+
+    def _clear_partials(self) -> None:
+        if self.inner is not None and self.across:
+            with self.code.range(0, self.nest.sizes[self.inner]) as self.index[self.inner]:
+                for number, statement in enumerate(self.across):
+                    self._store_partials(number, self._neutral_chains(statement))
 
     def _store_partials(self, number: int, chains: list[Val]) -> None:
         for chain, value in enumerate(chains):
