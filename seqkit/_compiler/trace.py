@@ -149,7 +149,7 @@ class Trace:
         return list(map(self.symbol, specs)) if isinstance(specs, list) else self.symbol(specs)
 
     def remembered(self, function: Callable[..., LoDTensor], arguments: Sequence[object]) -> LoDTensor:
-        """`function(*arguments)`, if they are strings and this trace's symbols without a LoD, and it captures nothing."""
+        """`function(*arguments)`, kept if they are strings and own symbols without a LoD, and it captures nothing."""
         first, nodes, captures = len(self.specs), len(self.nodes), len(self.captures)
         key: list[object] = [function, first, self.most_values, self.recording, mode.recording, mode.float]
         for x in arguments:

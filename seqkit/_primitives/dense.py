@@ -298,7 +298,10 @@ class SumAll(Op):
 def sum_to(dy: LoDTensor, shape: Shape) -> LoDTensor:
     """Undo a broadcast from `shape`."""
     axes = list(enumerate((1,) * (dy.ndim - len(shape)) + shape))
-    for axis, size in axes[1:] + axes[:1] if dy._trace else axes:  # a loop then keeps the smallest running totals
+    if dy._trace:  # a loop wants the rows, and any heads, to come last: it may have them in tasks of their own
+        leading = 1 + (len(axes) > 3)
+        axes = axes[leading:] + axes[:leading][::-1]
+    for axis, size in axes:
         if size == 1 and dy._shape[axis] != 1:
             dy = reduce("sum", dy, axis) if axis else apply(SumRows(), dy)
     return reshape(dy, shape)

@@ -40,7 +40,8 @@ def tile(draft: Draft, partial_sums: bool) -> None:
                 _partial_arrays(draft, classes, axis := classes.of_array(largest, number)) if each < size else None
             )
             if partial is not None and (partial_sums or not partial):
-                options.append((sum(draft.arrays[n].size for n in partial) * size // each, number, each, axis, partial))
+                exported = sum(draft.arrays[n].size for n in partial if draft.arrays[n].home.is_buffer)
+                options.append((exported * size // each, number, each, axis, partial))
         if not options:
             return
         _, number, each, axis, partial = min(options, key=lambda option: option[:2])
@@ -167,7 +168,9 @@ def _apply(draft: Draft, classes: Classes, cut: _Cut, count: int) -> None:
             return access._replace(tile_strides=(*earlier, stride))
 
         sizes = tuple(cut.size if loop in loops else size for loop, size in enumerate(statement.sizes))
-        return squeezed(with_accesses(statement, moved)._replace(sizes=sizes))
+        one_term = statement.reduction is not None and statement.reduction.axis in loops and cut.size == 1
+        statement = with_accesses(statement, moved)._replace(sizes=sizes)
+        return squeezed(statement._replace(reduction=None) if one_term else statement)
 
     draft.rewrite(tiled)
     draft.tiles.append(count)
