@@ -32,6 +32,7 @@ class Backward(NamedTuple):
     totals: tuple[int, ...]  # the values that the totals of `loop` become
     tail: tuple[Node, ...]
     gradients: list[int | None]  # for each forward input; a memory of `loop` stands for its final value
+    idle: tuple[int, ...]  # the positions, among the forward memories, of those that no wanted input reaches
 
 
 def _active_values(block: Block, wanted: Sequence[bool]) -> set[int]:
@@ -126,7 +127,8 @@ def differentiate(block: Block, wanted: Sequence[bool], backend: Backend) -> Bac
     )
     from_forward = {number: theirs[number] for number in loop.inputs if number in theirs}
     from_cotangent = {seed._number: i for i, seed in seeds.items() if seed._number in loop.inputs}
-    return Backward(forward, loop, from_forward, from_cotangent, constants, tuple(totals), tail, gradients)
+    idle = tuple(i for i, number in enumerate(block.memories) if number not in active)
+    return Backward(forward, loop, from_forward, from_cotangent, constants, tuple(totals), tail, gradients, idle)
 
 
 def _split_tail(

@@ -57,6 +57,8 @@ class FusedLoop:
         kept = dict(zip(self._kept, map(known.__getitem__, self._kept.values()), strict=True))
         rule = partial(self._gradients, schedule, kept, checkpoints, list(map(_SPEC, results)))
         results = tape.record("a recurrent block", rule, inputs, results)
+        for i in self._backward.idle:  # or a run that resumes from it would have another backward loop, and other bits
+            results[count + i] = finals[i]
         return Results(results[:count], results[count:], schedule.steps)
 
     def _spans(self, checkpoints: Array, allowed: Segments, taken: Segments) -> Array:
