@@ -68,6 +68,7 @@ class Case:
     reads: str = "row"  # what one result depends on: a "row", a "sequence" or the whole "batch"
     per: str = "row"  # one result for each "row" or "sequence", or "new" lengths; a "batch" op gives a plain tensor
     differentiable: bool = True
+    fuses: bool = True  # whether the loop is still compiled if a memory depends on it; `batch` ops are refused there
 
     def __str__(self):
         return self.name
@@ -108,10 +109,10 @@ def _same(name, function, *inputs, **options):
     return Case(name, function, function, inputs or (X,), **options)
 
 
-def _like_numpy(name, *inputs, variant="", reads="row", differentiable=True, **keywords):
+def _like_numpy(name, *inputs, variant="", reads="row", differentiable=True, fuses=True, **keywords):
     """An op that takes the arguments of the NumPy function of its name."""
     op, reference = (lambda *xs, m=module: getattr(m, name)(*xs, **keywords) for module in (ops, np))
-    return Case(f"{name} {variant}".strip(), op, reference, inputs or (X,), reads, differentiable=differentiable)
+    return Case(f"{name} {variant}".strip(), op, reference, inputs or (X,), reads, "row", differentiable, fuses)
 
 
 def _einsum(subscripts, *inputs, reads="row"):
@@ -188,7 +189,8 @@ OPERATORS = [
     _same("__getitem__ columns", lambda x: x[:, 1:4]),
     _same("__getitem__ one column", lambda x: x[:, -2]),
     _same("__getitem__ strided", lambda x: x[:, ::-2]),
-    _same("__getitem__ repeated", lambda x: x[:, [3, 0, 3]]),
+    _same("__getitem__ steps on two axes", lambda x: x[:, 2::-1, 1::2], Input((4, WIDTH))),
+    _same("__getitem__ repeated", lambda x: x[:, [3, 0, 3]], fuses=False),
     _same("__getitem__ inner axes", lambda x: x[:, 1, None, :2], MATRIX),
     _same("astype", lambda x: (x * 4).astype("int32"), differentiable=False),
     Case("detach", lambda x: x.detach(), lambda x: x, differentiable=False),
@@ -221,7 +223,8 @@ SHAPES = [
     Case("concat", lambda *xs: ops.concat(xs), lambda *xs: np.concatenate(xs, -1), (X, COLUMN, X)),
     Case("concat middle", lambda *xs: ops.concat(xs, 1), lambda *xs: np.concatenate(xs, 1), (MATRIX, Input((1, 3)))),
     Case("split", lambda x: ops.split(x, 3), lambda x: np.split(x, 3, -1), (MATRIX,)),
-    Case("split by sizes", lambda x: ops.split(x, [1, 0, 4]), lambda x: np.split(x, [1, 1], -1)),
+    Case("split by sizes", lambda x: ops.split(x, [1, 4]), lambda x: np.split(x, [1], -1)),
+    Case("split with an empty part", lambda x: ops.split(x, [1, 0, 4]), lambda x: np.split(x, [1, 1], -1), fuses=False),
     Case("split with unused parts", lambda x: ops.split(x, [1, 2, 2])[1], lambda x: x[:, 1:3]),
 ]
 REDUCTIONS = [
@@ -252,11 +255,11 @@ SELECTIONS = [
     Case("embedding", ops.embedding, lambda i, table: table[i], (ids(), shared(WIDTH, 3))),
     Case("embedding [T, 1]", ops.embedding, lambda i, table: table[i[:, 0]], (ids(1), shared(WIDTH, 3))),
     Case("embedding [T, 2]", ops.embedding, lambda i, table: table[i], (ids(2), shared(WIDTH, 3))),
-    _like_numpy("take_along_axis", X, ids(3), axis=-1),
+    _like_numpy("take_along_axis", X, ids(3), axis=-1, fuses=False),
     _like_numpy("take_along_axis", X, ids(1), variant="one column", axis=-1),
-    _like_numpy("take_along_axis", Input((WIDTH, 2)), ids(3, 2), variant="middle", axis=1),
-    Case("top_k", lambda x: ops.top_k(x, 2), lambda x: _top_k(x, 2)),
-    Case("top_k middle", lambda x: ops.top_k(x, 1, 1), lambda x: _top_k(x, 1, 1), (MATRIX,)),
+    _like_numpy("take_along_axis", Input((WIDTH, 2)), ids(3, 2), variant="middle", axis=1, fuses=False),
+    Case("top_k", lambda x: ops.top_k(x, 2), lambda x: _top_k(x, 2), fuses=False),
+    Case("top_k middle", lambda x: ops.top_k(x, 1, 1), lambda x: _top_k(x, 1, 1), (MATRIX,), fuses=False),
 ]
 SEQUENCES = [
     _pool("sum", lambda s: s.sum(0)),
@@ -277,15 +280,15 @@ SEQUENCES = [
         "sequence",
     ),
     # The values of these two are compared with recorded results in `recurrent/`.
-    Case("dynamic_lstm", ops.dynamic_lstm, None, (Input((8,)), shared(2, 8), shared(1, 14)), "sequence"),
-    Case("dynamic_gru", ops.dynamic_gru, None, (Input((6,)), shared(2, 6), shared(1, 6)), "sequence"),
+    Case("dynamic_lstm", ops.dynamic_lstm, None, (Input((8,)), shared(2, 8), shared(1, 14)), "sequence", fuses=False),
+    Case("dynamic_gru", ops.dynamic_gru, None, (Input((6,)), shared(2, 6), shared(1, 6)), "sequence", fuses=False),
 ]
 ZERO_OR_ONE, CHAIN = Input((1,), "sequence", range(2)), shared(WIDTH + 2, WIDTH)
 TOKENS, LABEL = ids(1), Input((1,), "half", range(1, WIDTH))
 
 
-def _whole(name, op, reference, *inputs, per="row", differentiable=True):
-    return Case(name, op, reference, inputs or (X,), "sequence", per, differentiable)
+def _whole(name, op, reference, *inputs, per="row", differentiable=True, fuses=False):
+    return Case(name, op, reference, inputs or (X,), "sequence", per, differentiable, fuses)
 
 
 def _slice(x, drop_first):
@@ -323,14 +326,17 @@ WHOLE_SEQUENCES = [
         (TOKENS,),
         differentiable=False,
     ),
-    _whole("sequence_conv", ops.sequence_conv, references.sequence_conv, X, shared(3 * WIDTH, 2), shared(2)),
-    _whole("row_conv", ops.row_conv, references.row_conv, X, shared(3, WIDTH)),
+    _whole(
+        "sequence_conv", ops.sequence_conv, references.sequence_conv, X, shared(3 * WIDTH, 2), shared(2), fuses=True
+    ),
+    _whole("row_conv", ops.row_conv, references.row_conv, X, shared(3, WIDTH), fuses=True),
     _whole(
         "sequence_enumerate",
         lambda x: ops.sequence_enumerate(x, 2, -7),
         lambda s: np.hstack([s, np.vstack([s, [[-7]]])[1:]]),
         TOKENS,
         differentiable=False,
+        fuses=True,
     ),
     _whole(
         "sequence_erase",

@@ -20,7 +20,7 @@ def nudged(x, h):
     return x ^ (h > 0) if x.dtype == bool else ops.where(h > 0, x, 1)
 
 
-def recurrence(case, role, drive, *inputs):
+def block_with(case, role, drive, *inputs):
     """The op sees rows of a "step" input, or the sequences of a "static" or "nested" one."""
     rnn = sk.DynamicRNN()
     with rnn.block():
@@ -38,6 +38,11 @@ def recurrence(case, role, drive, *inputs):
             if size := math.prod(y.shape[1:]):
                 total = total + ops.sum(ops.reshape(y, [-1, size]).astype(h.dtype), -1, keepdims=True) * 0.03
         rnn.update_memory(h, ops.tanh(total))
+    return rnn, h
+
+
+def recurrence(case, role, *inputs):
+    rnn, h = block_with(case, role, *inputs)
     return *several(rnn()), rnn.final(h)
 
 
@@ -64,6 +69,14 @@ def test_every_path_agrees_with_the_reference_path(case, role, device, rng):
     testing.check_parity(
         lambda *xs: recurrence(case, role, *xs), *inputs, devices=[device], paths=["reference", "batch", "sequence"]
     )
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.reads != "batch"], ids=str)
+def test_an_op_that_a_memory_depends_on_fuses_exactly_if_its_row_says_so(case, rng):
+    for role in ["step"] * (case.reads == "row") + ["static", "nested"]:
+        rnn, _ = block_with(case, role, *inputs_for(case, role, "cpu", rng))
+        lines = rnn.explain().splitlines()  # those of an inner block are indented
+        assert ("Left op by op: nothing" in lines) == case.fuses, (role, lines)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.reads == "sequence"], ids=str)
