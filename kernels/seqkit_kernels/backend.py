@@ -52,7 +52,10 @@ class Backend(Protocol):
     """
 
     name: str
-    traits: Traits
+
+    @property
+    def traits(self) -> Traits:
+        """What the compiler needs to know of it."""
 
     def __hash__(self) -> int:
         """By identity: caches are keyed by back end."""

@@ -51,8 +51,9 @@ def _memory(forward: Block, lowered: Lowered, index: int) -> str:
 
 
 def _compiled(loop: Block, backend: Backend, programs: bool) -> list[str]:
-    """As it runs when every floating-point input wants its gradient."""
-    backward = differentiate(loop, [loop.specs[number].dtype.kind == "f" for number in loop.inputs], backend)
+    """As it runs when every floating-point array wants its gradient."""
+    wanted = [loop.specs[number].dtype.kind == "f" and bool(loop.specs[number].shape) for number in loop.inputs]
+    backward = differentiate(loop, wanted, backend)
     lowered = Lowered(loop, backend.traits)
     lines = [f"Memory {index} {_memory(backward.forward, lowered, index)}" for index in range(len(loop.memories))]
     if programs:

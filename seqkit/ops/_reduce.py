@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from seqkit_kernels import formula as f
+from seqkit_kernels.program import Kind
 
 from .._core.errors import bad_value
 from .._core.mode import mode
@@ -35,7 +36,7 @@ def _axes(who: str, x: LoDTensor, axis: Axes) -> list[int]:
     return axes
 
 
-def _reduce(kind: str, x: LoDTensor, axes: list[int], keepdims: bool) -> LoDTensor:
+def _reduce(kind: Kind, x: LoDTensor, axes: list[int], keepdims: bool) -> LoDTensor:
     if kind != "sum" and any(x.shape[axis] == 0 for axis in axes):
         raise bad_value(f"{kind}: there is nothing to choose from along an empty axis of {rules.show(x.shape)}.")
     shape = tuple(1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes)

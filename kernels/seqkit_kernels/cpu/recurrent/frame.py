@@ -21,7 +21,7 @@ class Words(NamedTuple, Generic[_Word]):
     run: _Word
     pool: _Word
     reverse: _Word
-    count: _Word  # of sequences
+    sequences: _Word
     groups: _Word  # that share them evenly; or 0, and `bounds` says how
     slots: _Word
     longest: _Word  # of all runs

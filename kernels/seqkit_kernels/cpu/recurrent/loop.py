@@ -44,7 +44,7 @@ def _generate(module: ir.Module, target: Target, program: Program) -> None:
         arguments, task, thread = code.args
         call, group = Call(code, layout, arguments), task // tiles
         words, arrays = call.words, call.arrays
-        begin, end = map(code.variable, words.count.portion(group, words.groups.at_least(1)))
+        begin, end = map(code.variable, words.sequences.portion(group, words.groups.at_least(1)))
         with code.when(words.groups.equals(0)):
             begin.set(code.load(arrays.bounds, group))
             end.set(code.load(arrays.bounds, group + 1))

@@ -49,7 +49,7 @@ _NEAR_ROW = 2048  # bytes of a step's row that are worth prefetching all at once
 
 class _Piece(NamedTuple):
     offset: int  # from the block's first column
-    count: int
+    size: int
 
 
 class NestCode:
@@ -151,7 +151,7 @@ class NestCode:
         for value in self.hoisted:
             for piece in pieces:
                 self._vector(value, piece)
-        totals = {(s, piece): code.variable(self._neutral(s, piece.count)) for s in self.along for piece in pieces}
+        totals = {(s, piece): code.variable(self._neutral(s, piece.size)) for s in self.along for piece in pieces}
         with code.range(0, self.nest.sizes[self.inner]) as self.index[self.inner]:
             self._point(pieces, totals, first)
         for (statement, piece), total in totals.items():
@@ -186,7 +186,7 @@ class NestCode:
 
     def _vector(self, value: Expression, piece: _Piece) -> Val:
         result = self._value(value, piece)
-        return result if result.lanes else result.splat(vectors.lanes_for(piece.count))
+        return result if result.lanes else result.splat(vectors.lanes_for(piece.size))
 
     def _value(self, value: Expression, piece: _Piece) -> Val:
         """A scalar, if it is the same in all lanes."""
@@ -231,7 +231,7 @@ class NestCode:
     def _load(self, access: Access, piece: _Piece, row: Val | None = None) -> Val:
         address, index = self.frame.address(access, row), self._element(access, piece.offset)
         self._prefetch_columns(access, piece)
-        return vectors.load(self.code, address, index, self.arrays[access.array].dtype, piece.count, access.strides[-1])
+        return vectors.load(self.code, address, index, self.arrays[access.array].dtype, piece.size, access.strides[-1])
 
     def _store(self, value: Val, access: Access, piece: _Piece) -> None:
         vectors.store(
@@ -249,7 +249,7 @@ class NestCode:
     def _prefetch_columns(self, access: Access, piece: _Piece) -> None:
         if self.inner is None and access.strides[-1] == 1 and (address := self._next_row(access)):
             size = self.arrays[access.array].dtype.itemsize
-            for offset in range(0, piece.count * size, 64):
+            for offset in range(0, piece.size * size, 64):
                 self.code.prefetch(address, self._element(access, piece.offset) * size + offset)
 
     def _prefetch_rows(self) -> None:
@@ -281,13 +281,13 @@ class NestCode:
         old, terms = self._load(statement.target, piece), self._terms(statement, piece)
         if kind in ("first", "last"):
             return terms[0] if kind == "last" else starting.choose(terms[0], old)
-        return self._combined(statement, starting.choose(self._neutral(statement, piece.count), old), terms)
+        return self._combined(statement, starting.choose(self._neutral(statement, piece.size), old), terms)
 
     def _add_to_partials(self, statement: Statement, piece: _Piece, chains: list[Val]) -> None:
         """Vector i of the last axis goes to chain `i % chains`, however the axis is cut into blocks."""
         assert statement.reduction is not None
         terms, filler = self._terms(statement, piece), vectors.neutral(statement.reduction.kind, self._dtype(statement))
-        for first in range(0, piece.count, self.lanes):
+        for first in range(0, piece.size, self.lanes):
             chain = (piece.offset + first) // self.lanes % self.chains
             parts = [vectors.part(term, first, self.lanes, filler) for term in terms]
             chains[chain] = self._combined(statement, chains[chain], parts)
