@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._core.lowering import Lowering, Row, View
-from .._primitives.dense import Broadcast, Detach, Map, Reduce, Reshape
+from .._primitives.dense import Broadcast, Detach, Map, Reduce, Reshape, multiply
 from .._primitives.layout import Slice, Split, Transpose
 from .._primitives.products import MatMul
 from .._primitives.sequence import Pool
 from .graph import Block, Node, Replay, inputs_of, needed_for
-from .sizes import arithmetic, large_values, one_row
+from .sizes import arithmetic, large_values, one_row, row_size
 
 _CHEAP = 3  # operations for each element that cost less than saving it
 
@@ -37,15 +37,24 @@ class _ReduceInOrder(Reduce):
 
 
 def replayable(loop: Block) -> Block:
-    """Sums with large results take their terms in order, so that a replay gives the forward loop's very bits."""
+    """Sums with large results take their terms in order, so that a replay gives the forward loop's very bits.
+    So do ragged sums on the way to a comparison, unless their one axis leaves the lanes no choice."""
     large = large_values(loop)
+    ragged = [node for node in _compared(loop, large) if loop.specs[node.outputs[0]].lod]
+    ordered = large | {n for node in ragged for n in node.outputs if row_size(loop.specs[n]) > 1}
     nodes = [
         node._replace(op=_ReduceInOrder(node.op.kind, node.op.axis))
-        if isinstance(node.op, Reduce) and node.op.kind == "sum" and node.outputs[0] in large
+        if isinstance(node.op, Reduce) and node.op.kind == "sum" and node.outputs[0] in ordered
         else node
         for node in loop.nodes
     ]
     return loop._replace(nodes=tuple(nodes))
+
+
+def _compared(loop: Block, large: Collection[int]) -> tuple[Node, ...]:
+    """What backward computes again in order to compare it. As in `x == max(x)`, one bit may decide that."""
+    again = [node for node in loop.nodes if node.outputs[0] in large or loop.specs[node.outputs[0]].lod]
+    return needed_for(again, [n for node in again for n in node.outputs if loop.specs[n].dtype.kind == "b"])
 
 
 def saving(loop: Block, for_step: Collection[int], for_tail: Collection[int]) -> Saving:
@@ -57,6 +66,7 @@ def saving(loop: Block, for_step: Collection[int], for_tail: Collection[int]) ->
     replayed = needed_for(again, updates)
 
     from_replay = {n for node in replayed for n in node.outputs if n in updates or _is_costly(node)} & large
+    from_replay -= {node.outputs[0] for node in _compared(loop, large) if node.op is multiply}  # a sum may fuse with it
     recomputed = needed_for([node for node in again if from_replay.isdisjoint(node.outputs)], [*for_step, *for_tail])
     needed = {*for_step, *for_tail, *inputs_of(recomputed)}
     if replaying := not needed.isdisjoint([*memories, *from_replay]):

@@ -259,8 +259,13 @@ class Reduce(Op):
     def backward(self, saved: Saved, dy: LoDTensor) -> Gradients:
         if self.kind == "sum":
             return [apply(Broadcast(saved.shapes[0]), dy)]
-        hits = astype(equal(*saved.kept), dy._dtype)
+        x, y = saved.kept
+        hits = astype(equal(x, self.again(x, y)), dy._dtype)
         return [_shared_out(dy, hits, reduce("sum", hits, self.axis))]
+
+    def again(self, x: LoDTensor, y: LoDTensor) -> LoDTensor:
+        """The extreme `y`. A backward loop may compute `x` again, with other rounding, so it must search that."""
+        return apply(self, x) if x._trace else y
 
     def lower(self, step: Lowering, out: Row, x: View) -> View:
         return step.reduce(self.kind, x, self.axis)

@@ -104,6 +104,7 @@ class Pool(Op):
             return [only_at(spread, at, 0)]
         if self.kind == "last":
             return [_only_last(spread, at, expand(lengths(x), x))]
+        y = apply(self, x) if x._trace else y  # as in `Reduce.again`
         earliest = pool("min", _position_if_equal(x, expand(y, x), at))  # among equals the first takes it all
         return [only_at(spread, at, expand(earliest, x))]
 

@@ -1,13 +1,24 @@
 """The smallest blocks that show faults of kinds that random programs have found."""
 
 import numpy as np
+import pytest
 
 import seqkit as sk
 from seqkit import ops
 
 
-def normal(rng, *shape, lengths=None, dtype="float32", grad=True, device="cpu"):
-    return sk.LoDTensor(rng.standard_normal(shape).astype(dtype), lengths, requires_grad=grad, device=device)
+def normal(rng, *shape, lengths=None):
+    return sk.LoDTensor(rng.standard_normal(shape).astype("float32"), lengths, requires_grad=True)
+
+
+def assert_gradients_as_written(run, *inputs):
+    found = {}
+    for path in ("reference", "auto"):
+        ops.sum(run(sk.DynamicRNN(path=path), *inputs)).backward()
+        found[path] = np.concatenate([x.grad.numpy().ravel() for x in inputs])
+        for x in inputs:
+            x.grad = None
+    np.testing.assert_allclose(found["auto"], found["reference"], rtol=1e-4, atol=1e-4)
 
 
 def test_a_final_state_that_no_gradient_can_reach_wants_none(path, rng):
@@ -17,3 +28,42 @@ def test_a_final_state_that_no_gradient_can_reach_wants_none(path, rng):
         rnn.update_memory(total, total + clock * rnn.step_input(normal(rng, 5, 3, lengths=[2, 3])))
         rnn.update_memory(clock, ops.tanh(clock))
     assert rnn.final(total).requires_grad and not rnn.final(clock).requires_grad
+
+
+LARGEST = {
+    "max": lambda x: ops.max(x, 1),
+    "two axes": lambda x: ops.max(x, (1, 2)),
+    "mask": lambda x: ops.sum(ops.where(x == ops.max(x, 1, keepdims=True), x, 0), 1),
+}
+LARGEST_ROW = {
+    "max": lambda x: ops.sequence_pool(x, "max"),
+    "mask": lambda x: ops.sequence_pool(x * (x == ops.sequence_expand_as(ops.sequence_pool(x, "max"), x)), "sum"),
+}
+
+
+@pytest.mark.parametrize("how", LARGEST)
+def test_backward_finds_the_largest_sum_with_an_outer_product_that_a_memory_holds_too(how, rng):
+    """Forward adds the product with one rounding; that memory's history has it rounded already."""
+
+    def run(rnn, k, v):
+        with rnn.block():
+            a, b = rnn.memory(shape=[16, 16], value=0.3), rnn.memory(shape=[16, 16])
+            outer = rnn.step_input(k)[:, :, None] * rnn.step_input(v)[:, None]
+            rnn.output(LARGEST[how](a + outer))
+            rnn.update_memory(a, a * b + 0.7)
+            rnn.update_memory(b, outer)
+        return rnn()
+
+    assert_gradients_as_written(run, *(normal(rng, 12, 16, lengths=[2, 3, 7]) for _ in range(2)))
+
+
+@pytest.mark.parametrize("how", LARGEST_ROW)
+def test_backward_finds_the_largest_row_of_sums_that_it_would_put_other_lanes_on(how, rng):
+    def run(rnn, x, source):
+        with rnn.block():
+            keys, h = rnn.static_input(source), rnn.memory(shape=[16, 16], value=0.5)
+            query = ops.sequence_expand_as(h + rnn.step_input(x), keys)
+            rnn.update_memory(h, h * LARGEST_ROW[how](ops.sum(ops.tanh(keys + query), 2, keepdims=True) * 0.1))
+        return rnn.final(h)
+
+    assert_gradients_as_written(run, normal(rng, 5, 16, 16, lengths=[2, 3]), normal(rng, 7, 16, 16, lengths=[3, 4]))
