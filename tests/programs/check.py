@@ -68,9 +68,9 @@ def expectation(program):
     return results, slope
 
 
-def execute(block, tensors, path):
-    """The names that the block's source leaves behind."""
-    exec("\n".join(block.source()), names := {"sk": sk, "ops": ops, "custom": CUSTOM, "path": path, **tensors})
+def execute(lines, tensors, path):
+    """The names that this source leaves behind."""
+    exec("\n".join(lines), names := {"sk": sk, "ops": ops, "custom": CUSTOM, "path": path, **tensors})
     return names
 
 
@@ -91,7 +91,7 @@ def run(program, device, path, backward=True):
     """The `(rows, lengths)` of each result and, under its tensor's name, of each gradient."""
     arrays = random_arrays(program)
     with contextlib.nullcontext() if backward else sk.no_grad():
-        names = execute(program.block, as_tensors(program, arrays, device), path)
+        names = execute(program.block.source(), as_tensors(program, arrays, device), path)
     found = {name: names[name] for name in program.block.results}
     if backward:
         pull((y, normal(name, y, y.dtype)) for name, y in found.items() if name in program.with_cotangent)
@@ -141,7 +141,7 @@ def check_pieces(program, device, whole, pieces, what):
     tensors |= {x.name: part(x.name, sequences) for x in program.tensors if x.name in lasting}
     block = replace(block, steps={x: f"{source}_part" for x, source in block.steps.items()})
     for spans in pieces:
-        names = execute(block, tensors | {f"{name}_part": part(name, spans) for name in stepping}, "auto")
+        names = execute(block.source(), tensors | {f"{name}_part": part(name, spans) for name in stepping}, "auto")
         results += [(name, rows_of(whole[name][1], spans)[0], names[name]) for name in outputs]
         finals = {name: names[name] for name in block.results[len(outputs) :]}
         tensors |= {f"{name}_before": y for name, y in finals.items()}

@@ -5,6 +5,7 @@ and every detached value goes through `Ops.fixed`. A run that replays them is sm
 the gradient that the manual promises, so central differences hold at kinks and ties too.
 """
 
+import math
 import re
 import zlib
 from functools import lru_cache
@@ -20,7 +21,11 @@ from programs.program import Block, Learnt
 @lru_cache(maxsize=1024)
 def _compiled(text):
     """An expression for `Ops`, and whether it rounds, as against moving or choosing elements."""
-    rounds = bool(re.search(r" [-+*/@] |tanh|sigmoid|soft|sum|mean|average|sqrt|exp[(m]|log|sin|cos|erf|silu|gelu|gamma|conv", text))
+    rounds = bool(
+        re.search(
+            r" [-+*/@] |tanh|sigmoid|soft|sum|mean|average|sqrt|exp[(m]|log|sin|cos|erf|silu|gelu|gamma|conv", text
+        )
+    )
     text = re.sub(r"(\w+) > (\S+)", r"ops.sign(\1 - \2) > 0", text.replace("float32", "float64"))
     return compile(re.sub(r"(\w+)\.detach\(\)", r"ops.fixed(\1)", text), "<step>", "eval"), rounds
 
@@ -95,9 +100,9 @@ class Ops:
 
     def max(self, x, axis, keepdims=False):
         if isinstance(axis, tuple):
-            for each in sorted(axis, reverse=True):
-                x = self.max(x, each, keepdims)
-            return x
+            kept = [size for each, size in enumerate(x.shape) if each not in axis]
+            merged = np.moveaxis(x, axis, range(-len(axis), 0)).reshape(*kept, math.prod(x.shape[a] for a in axis))
+            return np.expand_dims(self.max(merged, -1), axis if keepdims else ())
         best = self._best(x, axis)
         first = np.take_along_axis(x, best.argmax(axis, keepdims=True), axis)  # a mean of equals could round
         top = first + ((x - first) * best).sum(axis, keepdims=True) / best.sum(axis, keepdims=True)

@@ -12,13 +12,14 @@ from programs.program import Block
 from programs.strategy import BINARY, POOLS, UNARY, Writer
 
 SMALL = [(2, 3), (3, 3), (2, 3, 4), (3, 5, 5), (2, 2, 3, 3), (5, 17), (8, 8), (2, 8, 8), (9, 1, 7), (4, 32)]
+HEADED = [(2, 16), (3, 17), (2, 33), (2, 3, 16), (5, 2, 19), (2, 2, 3, 17), (16, 17)]  # large enough for products
 REPLAYED = [(16, 16), (17, 17), (33, 9), (3, 9, 11), (2, 12, 12), (4, 8, 8), (2, 3, 7, 7), (2, 4, 4, 8), (3, 101)]
 TILED = [(64, 8), (96, 9), (70, 9), (2, 16, 16), (3, 17, 17), (2, 9, 33), (4, 16, 32), (2, 2, 16, 16), (128, 16)]
 TILED += [(3, 4, 5, 13), (64, 3, 3), (2, 2, 130)]
 TILED_TWICE = [(2, 66, 64), (2, 17, 256), (2, 2, 65, 64)]
 LONG_SUMS = [(3, 1030), (2, 2, 1025), (35, 33)]
 MOVES = ["scaled", "outer", "corrected"] * 3 + ["pointwise", "normalised", "moved", "regrouped"] * 2
-MOVES += ["mapped", "mapped", "combined", "combined", "softened", "turned", "with_own_gradient", "masked"]
+MOVES += ["mapped", "mapped", "combined", "combined", "softened", "turned", "with_own_gradient", "masked", "masked"]
 _MOST_ELEMENTS = 20_000  # of a product's terms
 _MOST_WORK = 120_000  # elements of state, over all steps of all sequences but the first
 
@@ -27,7 +28,7 @@ class ShapedWriter(Writer):
     def __init__(self, draw):
         super().__init__(draw, most_lines=3)
         self.dtype = self.pick(["float64", "float64", "float32"])
-        sizes = self.pick(self.pick([SMALL] * 4 + [REPLAYED] * 4 + [TILED] * 8 + [TILED_TWICE, LONG_SUMS] * 2))
+        sizes = self.pick(self.pick([SMALL, HEADED, REPLAYED] * 3 + [TILED] * 9 + [TILED_TWICE, LONG_SUMS] * 2))
         self.sizes, self.letters = dict(zip("ghij", self.shuffled(sizes), strict=False)), {}
         self.axes, state = "".join(self.sizes), math.prod(sizes)
         cuttable = [a for a, n in self.sizes.items() if state // n >= 256 or (n >= 64 and n % 2 == 0)]
@@ -39,6 +40,7 @@ class ShapedWriter(Writer):
         self.lengths = self.shuffled(self.lengths)
         self.runs["d"] = self.some_lengths(len(self.lengths), 3)
         self.block, self.generating = Block("rnn"), self.chance(10)
+        self.moves = MOVES + ["weighted"] * 20 * (sizes in HEADED)
         self.attending = state < 1200 and self.chance(20)
 
     def shuffled(self, items):
@@ -127,15 +129,15 @@ class ShapedWriter(Writer):
 
     # Contractions
 
-    def contracted(self, x, summed, new=""):
+    def contracted(self, x, summed, new="", shared=False):
         """`x` times a parameter or a value, summed over some letters. That may bring a `new` one."""
         axes = self.letters[x]
         others = [a for a in axes if a not in summed]
-        both = "".join(a for a in others if self.chance(60 if a in self.kept else 15))
-        both = both[1:] if len(both) == len(others) and not self.chance(10) else both
+        both = "".join(a for a in others if self.chance(60 if a in self.kept or shared else 15))
+        both = both[1:] if len(both) == len(others) and not shared and not self.chance(10) else both
         theirs, out = both + summed + new, "".join(others) + new
         theirs = "".join(self.shuffled(theirs)) if self.chance(30) else theirs
-        shared, spelling = self.chance(60 if new else 20), self.pick(["einsum", "einsum", "sum", "@"])
+        shared, spelling = shared or self.chance(40 if new else 20), self.pick(["einsum", "einsum", "sum", "@"])
         if spelling == "@" and len(summed) == 1:
             y = self.by_matmul(x, both, summed, new, shared)
         elif spelling == "sum":
@@ -211,19 +213,25 @@ class ShapedWriter(Writer):
         seen = self.pick([self.pointwise, self.scaled])(seen) if self.letters[seen] and self.chance(50) else seen
         return self.like(x, "{} - {} * {}", x, self.aligned(seen, self.letters[x]), self.against(x, summed))
 
-    def mapped(self, x):
+    def mapped(self, x, old=None):
         """Through a square matrix, so that an axis meets itself."""
-        old = self.pick(self.mixable(x))
+        shared, old = old is not None, old or self.pick(self.mixable(x))
         if math.prod(x.shape) * self.sizes[old] > _MOST_ELEMENTS:
             return self.corrected(x)
         self.sizes["z"] = self.sizes[old]
-        y = self.contracted(x, old, "z")
+        y = self.contracted(x, old, "z", shared)
         self.letters = {each: axes for each, axes in self.letters.items() if each is y or "z" not in axes}
         return self.named(y, self.letters[y].replace("z", old))
 
+    def weighted(self, x):
+        return self.mapped(x, max(self.letters[x], key=self.sizes.get))
+
     def normalised(self, x):
         axes = self.places(x, self.subset(self.mixable(x), whole=30))
-        forms = ["{0} - ops.mean({0}, {1}, keepdims=True)", "{0} / ops.sqrt(1 + ops.sum({0} * {0}, {1}, keepdims=True))"]
+        forms = [
+            "{0} - ops.mean({0}, {1}, keepdims=True)",
+            "{0} / ops.sqrt(1 + ops.sum({0} * {0}, {1}, keepdims=True))",
+        ]
         forms += ["{0} - ops.max({0}, {1}, keepdims=True) * ops.tanh(ops.min({0}, {1}, keepdims=True))"]
         return self.like(x, self.pick(forms), x, axes)
 
@@ -238,7 +246,10 @@ class ShapedWriter(Writer):
         size, before = x.shape[axis - 1], ":, " * axis
         at, options = self.pick([1, size // 2, size - 1]), ["{0}[{1}::-1]"]
         if size > 1:
-            options += ["ops.concat([{0}[{1}{3}:], {0}[{1}:{3}]], {2})", "ops.concat([{0}[{1}::2], -{0}[{1}1::2]], {2})"]
+            options += [
+                "ops.concat([{0}[{1}{3}:], {0}[{1}:{3}]], {2})",
+                "ops.concat([{0}[{1}::2], -{0}[{1}1::2]], {2})",
+            ]
             options += ["ops.concat([{0}[{1}:{3}], ops.tanh({0}[{1}:{4}:-1])], {2})"]
             options += ["ops.concat(ops.split({0}, [{3}, {5}], {2})[::-1], {2})"]
         if size % 2 == 0:
@@ -259,7 +270,9 @@ class ShapedWriter(Writer):
             sizes[axis - 1 : axis + 1] = [math.prod(sizes[axis - 1 : axis + 1])]
         y, work = self.reshaped(x, tuple(sizes)), self.pick(["pointwise", "input", "softmax", "mean", "move", "turn"])
         if work == "input":
-            y = self.let(self.pick(BINARY[:5]), y, self.tensor(sizes) if self.chance(60) else self.given(y.shape, y.run))
+            y = self.let(
+                self.pick(BINARY[:5]), y, self.tensor(sizes) if self.chance(60) else self.given(y.shape, y.run)
+            )
         elif work == "move":
             y = self.rearranged(y, axis)
         else:
@@ -280,6 +293,9 @@ class ShapedWriter(Writer):
         return self.like(x, self.pick(BINARY), x, self.on_run(self.aligned(y, axes), x.run))
 
     def masked(self, x):
+        if self.chance(50):
+            top = self.let("ops.max({}, {}, keepdims=True)", x, self.places(x, self.subset(self.mixable(x))))
+            return self.like(x, "ops.where({0}, {1} * 0.5, {1})", self.let("{} > {}", top, x), x)
         condition = self.let("{} > {}", x, self.against(x))
         return self.like(x, "ops.where({}, {}, {})", condition, x, self.against(x) if self.chance(60) else 0.25)
 
@@ -296,8 +312,16 @@ class ShapedWriter(Writer):
             form = "ops.reshape(ops.sequence_conv({}, {}, padding_start=-1), {})"
             y = self.like(y, form, self.flat(y), self.tensor((3 * size, size)), [-1, *y.shape]) if size < 130 else y
         scores = self.aligned(self.without(y, self.subset(self.mixable(y))), self.letters[y])
-        y = self.like(y, "{} * ops.sequence_softmax({})", y, scores)
-        return y if x.run else self.named(self.let("ops.sequence_pool({}, {})", y, self.pick(POOLS), run=""), self.letters[y])
+        if self.chance(25):
+            top = self.on_run(self.let("ops.sequence_pool({}, 'max')", scores, run=""), "d")
+            y = self.like(y, "ops.where({}, {}, {})", self.let("{} > {}", top, scores), y, top)
+        else:
+            y = self.like(y, "{} * ops.sequence_softmax({})", y, scores)
+        return (
+            y
+            if x.run
+            else self.named(self.let("ops.sequence_pool({}, {})", y, self.pick(POOLS), run=""), self.letters[y])
+        )
 
     # The block
 
@@ -318,7 +342,7 @@ class ShapedWriter(Writer):
         else:
             x = memory
             for _ in range(self.pick([1, 2, 2, 3] if len(self.block.memories) == 1 else [1, 1, 2])):
-                x = getattr(self, self.pick(MOVES + ["attended"] * 15 * self.attending))(x)
+                x = getattr(self, self.pick(self.moves + ["attended"] * 15 * self.attending))(x)
             x = self.outer(x) if self.chance(30) else x
             x = self.like(x, self.pick(["ops.tanh({})", "{} * 0.5", "{} * 0.5", "{}"]), x)
         return self.named(self.aligned(x, self.letters[memory]), self.letters[memory])

@@ -180,7 +180,9 @@ class Writer:
             sizes = [size // 2] * 2 if size % 2 == 0 else [at, size - at]
             return self.let("ops.split({}, {}, {})", x, sizes, axis, results=2)
         steps = ["::-1", "::2", f"{at}::3", f"{at}::-2"]
-        return self.let("{}[{}{}]", x, ":, " * axis, self.pick([f"{at}:", f":{at + 1}", f"{at // 2}:{at + 1}", at, *steps]))
+        return self.let(
+            "{}[{}{}]", x, ":, " * axis, self.pick([f"{at}:", f":{at + 1}", f"{at // 2}:{at + 1}", at, *steps])
+        )
 
     def reduced(self, x):
         name = self.pick(["sum", "sum", "mean", "max", "max", "min", "logsumexp", "cumsum"])

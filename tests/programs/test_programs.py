@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import traceback
+from collections import Counter
 from unittest import mock
 
 import hypothesis
@@ -15,6 +16,7 @@ from hypothesis.internal.conjecture.providers import HypothesisProvider
 
 import seqkit as sk
 from programs.check import check, expectation
+from programs.decisions import decisions
 from programs.in_numpy import Doubtful
 from programs.shaped import shaped_programs
 from programs.strategy import programs
@@ -23,7 +25,7 @@ from seqkit_kernels import formula
 
 COUNT, SEED = int(os.environ.get("SEQKIT_PROGRAMS", 0)), int(os.environ.get("SEQKIT_PROGRAMS_SEED", 0))
 KINDS = {"general": programs(), "shaped": shaped_programs()}
-BATCHES = range(6)  # if a change to the strategy loses a feature, move this until the coverage test passes
+BATCHES = {"general": range(6), "shaped": range(3)}  # if a strategy loses a feature, move these until it is back
 FEATURES = {
     "filled, integer and several memories": [r"value=0\.5", r"(x\d+): int64.*init=\1\)", r"y\d = rnn.final.*rnn.final"],
     "memories that stay or swap": [r"update_memory\((m\d+), \1\)", r"update_memory\((m\d+), (?!\1\))m"],
@@ -45,10 +47,38 @@ FEATURES = {
     "columns": ["ops.concat", "ops.split", r"\[:, \d+:", r"ops.(sum|mean)\(", r"ops.max\(", "ops.softmax"],
     "choices": ["ops.where", " > ", "ops.embedding", "step_idx", "detach"],
     "schedules": ["reverse=True", "max_steps.*stop_when"],
-    "unfusable ops": ["top_k|::-1|sequence_reverse"],
+    "unfusable ops": ["top_k|sequence_reverse"],
     "batches": [r"lengths \[\[[^]]*\b0\b", "# 0 sequences", "# 53 sequences", "# 101 sequences", r"\[\[\d\d+, \d\d+]"],
     "some gradients and cotangents": [r"float64[^\n]*]\n.*# grad", r"cotangents for \['y1"],
     "dtypes and threads": ["float32", "float64", "[23] threads"],
+    "shaped states": [rf"memory\(shape=\[\d+(, \d+){{{more}}}]" for more in (1, 2, 3)],
+    "contractions": [
+        r"einsum\('[\w,>-]+', [^)]*w\d",
+        r"einsum\('[\w,>-]+'(, [mvs]\d+)+\)",
+        r"v\d+ @ v",
+        r"sum\(\w+ \* ",
+    ],
+    "moved axes": [r"swapaxes|\.mT", "::2", "::-1", r"concat\([^\n]*, [23]\)"],
+    "other reductions": ["ops.cumsum", r"ops.min\(", r"(max|min|mean|sum)\(\w+, \(\d, \d"],
+    "newer pointwise ops": [r"ops.(sin|cos|erf|silu|gelu|log_sigmoid|expm1|log1p|lgamma)"],
+    "ragged memories": ["like=.*sequence_conv"],
+    "custom gradients": ["spike", "mirrored_gradient", "clipped_gradient"],
+    "learnt first states": ["init=w", "value=w"],
+}
+LEAST_PERCENT = {
+    "tiled": 15,
+    "tiled twice": 2,
+    "partial sums": 15,
+    "replayed": 30,
+    "replayed over several spans": 10,
+    "transposed": 30,
+    "inlined": 50,
+    "tails": 40,
+    "several reductions in a nest": 50,
+    "long sums": 2,
+    "products": 5,
+    "ragged memories": 5,
+    "several threads": 30,
 }
 
 
@@ -75,10 +105,10 @@ def for_ten_programs(test, seed, kind, shrink=False):
         each()
 
 
-def distinct_programs(seeds, kind="general"):
+def distinct_programs(kind, seeds=None):
     """`(digest, program)`. Programs that differ only in their data or lengths count as one."""
     seen = set()
-    for seed in seeds:
+    for seed in seeds or BATCHES[kind]:
         for_ten_programs((batch := []).append, seed, kind)
         for program in batch:
             rows = [x.shape[not x.shared :] for x in program.tensors]
@@ -97,28 +127,39 @@ def live_text(program):
     return kept
 
 
-@pytest.mark.parametrize("seed", BATCHES)
-def test_programs_agree_with_numpy(seed):
-    for_ten_programs(lambda program: check(program, "cpu"), seed, "general", shrink=True)
+@pytest.mark.parametrize(("kind", "seed"), [(kind, seed) for kind in KINDS for seed in BATCHES[kind]])
+def test_programs_agree_with_numpy(kind, seed):
+    for_ten_programs(lambda program: check(program, "cpu"), seed, kind, shrink=True)
 
 
 def test_programs_agree_with_numpy_on_cuda(cuda):
     """Only a few, since each kernel takes g++ most of a second."""
-    attending = (program for _, program in distinct_programs(BATCHES) if "sequence_softmax" in live_text(program))
+    attending = (program for _, program in distinct_programs("general") if "sequence_softmax" in live_text(program))
     for program in sorted(attending, key=lambda program: len(repr(program)))[:2]:
         assert check(program, cuda), program
 
 
 def test_the_seeded_programs_cover_every_feature():
     texts, dead = [], 0
-    for _, program in distinct_programs(BATCHES):
+    for _, program in itertools.chain(*map(distinct_programs, KINDS)):
         with contextlib.suppress(Doubtful):
             expectation(program)
             texts.append(live_text(program))
             dead += texts[-1] != repr(program)
     wanted = [(name, pattern) for name, patterns in FEATURES.items() for pattern in patterns]
     assert not [(name, pattern) for name, pattern in wanted if not any(re.search(pattern, s, re.S) for s in texts)]
-    assert len(texts) >= 8 * len(BATCHES) and dead
+    assert len(texts) >= 8 * sum(map(len, BATCHES.values())) and dead
+
+
+def test_the_seeded_programs_meet_every_decision_of_the_compiler():
+    met = {name for _, program in distinct_programs("shaped") for name, taken in decisions(program).items() if taken}
+    assert met == set(LEAST_PERCENT)
+
+
+def test_a_long_run_meets_each_decision_often():
+    sample = itertools.islice(distinct_programs("shaped", itertools.count(100)), 100)
+    met = Counter(name for _, program in sample for name, taken in decisions(program).items() if taken)
+    assert {name: met[name] for name, least in LEAST_PERCENT.items() if met[name] < least} == {}
 
 
 @pytest.mark.parametrize("fault", ["wrong gradient", "wrong values"])
@@ -130,7 +171,7 @@ def test_a_planted_fault_is_found(fault, monkeypatch):
     else:
         monkeypatch.setattr(sk, "DynamicRNN", lambda reverse=False, real=sk.DynamicRNN, **options: real(**options))
     with pytest.raises(AssertionError, match=fault):
-        for _, program in distinct_programs(BATCHES):
+        for _, program in distinct_programs("general"):
             if ("tanh" if fault == "wrong gradient" else "reverse=True") in live_text(program):
                 check(program, "cpu")
 
@@ -140,7 +181,7 @@ def test_a_planted_fault_is_found(fault, monkeypatch):
 def test_long_run(device, kind):
     """Goes on after a failure, and reports the shortest program for each kind. With -s it lists every verdict."""
     failures, seeds = {}, (f"{SEED} {batch}" for batch in itertools.count())
-    for digest, program in itertools.islice(distinct_programs(seeds, kind), COUNT):
+    for digest, program in itertools.islice(distinct_programs(kind, seeds), COUNT):
         try:
             verdict = "agrees" if check(program, device) else "doubtful"
         except Exception as error:
