@@ -5,13 +5,17 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ..backend import Shape, first_outside
+from ..program import Traits
 from . import alignment, batched, convolution, indexing, matmul, pointwise, reduce
 from .device import Device
 from .driver import DeviceArray, Driver
 from .recurrent.loop import CudaLoop
+from .source import WARP
 
 
 class CudaBackend:
+    traits = Traits(lanes=WARP, stacked_products=False, rereads_outputs=False)
+
     def __init__(self, driver: Driver) -> None:
         self.name, self.device = driver.name, Device(driver)
         self.to_native, self.from_native = driver.export, driver.adopt

@@ -1,52 +1,86 @@
-"""The CUDA C for where a value lies.
+"""The CUDA C for where an element lies.
 
-It is written in terms of `at`, a sequence's `Place`; `position`, the row within a ragged run; and `column` and `local`,
-one column as global memory and as the block's own memory count it.
+It is written in terms of `at`, a task's `Place`; `step`; `position`, the row within a ragged run; and `i0`, `i1`, ...,
+a nest's indices. Where blocks divide the columns a nest has one axis, and `local` is `i0` as the block counts it.
 """
 
-from ...fusion import Place
-from ...program import ONE_ROW
+import math
+from collections.abc import Iterable
+
+from ...program import Access, Home
 from ..source import C_TYPES
 from .layout import Layout
+from .spread import Spread
+
+_BUFFER_ROWS = {
+    Home.STEP: "at.row",
+    Home.PROJECTION: "at.row",
+    Home.SEQUENCE: "at.sequence",
+    Home.CHECKPOINT: "at.checkpoint",
+    Home.SHARED: "0",
+}
+
+
+def _sum(constant: int, terms: Iterable[tuple[str, int]]) -> str:
+    return " + ".join([str(constant), *(f"{name} * {factor}" for name, factor in terms if factor)])
 
 
 class Addresses:
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._buffers = layout, layout.program.buffers
+        self._layout, self._arrays, tiles = layout, layout.program.arrays, layout.program.tiles
+        self._tile = [f"(at.tile / {math.prod(tiles[level + 1 :])} % {count})" for level, count in enumerate(tiles)]
 
     def run(self, buffer: int) -> tuple[str, str]:
         """The first row and the length of a ragged buffer's run."""
-        index = "at.row" if self._buffers[buffer].per == "step" else "at.sequence"
+        index = _BUFFER_ROWS[self._arrays[buffer].home]
         return f"extent{buffer}[{index}]", f"(extent{buffer}[{index} + 1] - extent{buffer}[{index}])"
 
-    def in_buffer(self, number: int, column: int = 0) -> str:
-        buffer = self._buffers[number]
-        row = {"step": "at.row", "sequence": "at.sequence", "call": "0"}[buffer.per]
-        row = f"({self.run(number)[0]} + position)" if buffer.ragged else row
-        return f"(b{number} + {row} * {buffer.width} + {column})"
+    def start(self, access: Access, row: str | None = None) -> str:
+        """A pointer to its first element; for a `Lookup`, in another `row`."""
+        layout, number, array = self._layout, access.array, self._arrays[access.array]
+        pitch, offset = self.pitch(number), access.offset
+        if number in layout.on_chip:
+            first = f"shared_at<{C_TYPES[array.dtype]}>({layout.on_chip[number]})"
+            return f"({first} + at.seat * {pitch} + {layout.local(offset)})"
+        if array.run is not None:
+            row = f"({self.run(array.run)[0]} + {row or 'position'})"
+        if number not in layout.scratch:
+            tile = _sum(offset, zip(self._tile, access.tile_strides, strict=False))
+            return f"(b{number} + {row or _BUFFER_ROWS[array.home]} * {pitch} + {tile})"
+        group, column = layout.scratch[number]
+        first = f"scratch{list(layout.arrays).index(group)} + {row or 'at.slot'} * {pitch}"
+        if array.run is not None:
+            first += f" + at.tile * {layout.arrays[group]}"
+        if array.home is Home.HISTORY:
+            first += f" + step % SPAN * {layout.row_pitch(number)}"
+        return f"({first} + {column + access.ahead * layout.row_pitch(number) + offset})"
 
-    def start(self, place: Place) -> str:
-        layout, home = self._layout, place[:2]
-        if home in layout.on_chip:
-            first = f"shared_at<{C_TYPES[layout.row(home).dtype]}>({layout.on_chip[home]})"
-            return f"({first} + at.seat * {self.pitch(place)} + {layout.local(place.column)})"
-        if not place.scratch:
-            return self.in_buffer(place.owner, place.column)
-        array, column = layout.scratch[place.owner]
-        row = "at.slot" if array[0] == ONE_ROW else f"({self.run(array[0])[0]} + position)"
-        return f"(scratch{list(layout.arrays).index(array)} + {row} * {self.pitch(place)} + {column + place.column})"
+    def pitch(self, number: int) -> int:
+        """The elements from one row, seat or slot to the next."""
+        layout, array = self._layout, self._arrays[number]
+        if number in layout.on_chip:
+            return layout.pitch(number)
+        if number in layout.scratch:
+            return layout.arrays[layout.scratch[number][0]] * (1 if array.run is None else layout.tiles)
+        return array.size
 
-    def pitch(self, place: Place) -> int:
-        """The elements from one row to the next."""
-        layout, home = self._layout, place[:2]
-        if home in layout.on_chip:
-            return layout.pitch(home)
-        return layout.arrays[layout.scratch[place.owner][0]] if place.scratch else self._buffers[place.owner].width
+    def column(self, access: Access) -> str:
+        """In a contiguous row."""
+        return f"{self.start(access)}[{'local' if access.array in self._layout.on_chip else 'i0'}]"
 
-    def element(self, place: Place, width: int) -> str:
-        """A single column is broadcast."""
-        index = 0 if width == 1 else "local" if place[:2] in self._layout.on_chip else "column"
-        return f"{self.start(place)}[{index}]"
+    def element(self, access: Access, spread: Spread, row: str | None = None) -> str:
+        layout = self._layout
+        if access.array in layout.in_registers:
+            loops = [(f"i{axis}", access.strides[axis] // layout.abreast) for axis in spread.serial]
+            loops += [("round", 1), ("chunk", int(spread.chunks > 1))]
+            return f"own{access.array}[{_sum(access.offset // layout.abreast, loops)}]"
+        if layout.period and access.array in layout.on_chip:
+            return self.column(access)
+        return f"{self.start(access, row)}[{_sum(0, ((f'i{axis}', n) for axis, n in enumerate(access.strides)))}]"
 
-    def value(self, number: int) -> str:
-        return self.element(self._layout.fusion.place(number), self._layout.values[number].width)
+    def in_first_tiles(self, target: Access) -> list[str]:
+        """The conditions for storing it. Every tile computes what depends on none of them, and the first stores it."""
+        if not self._arrays[target.array].home.is_buffer:
+            return []
+        strides = (*target.tile_strides, *[0] * len(self._tile))
+        return [f"{index} == 0" for index, stride in zip(self._tile, strides, strict=False) if not stride]

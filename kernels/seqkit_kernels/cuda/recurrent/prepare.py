@@ -1,40 +1,174 @@
-"""Rewrite a program so that a product is nothing but `left @ weight`, on rows that lie in memory."""
+"""Rewrite a program into one that gives the same results, and suits a thread block better."""
 
-from ...formula import COMBINE, IDENTITY
-from ...program import ONE_ROW, Program, Value
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ...formula import COMBINE
+from ...program import (
+    Access,
+    Apply,
+    Array,
+    Check,
+    Expression,
+    Home,
+    Load,
+    Lookup,
+    Nest,
+    Product,
+    Program,
+    Reduction,
+    Stage,
+    Statement,
+    walk,
+)
+from ..source import WARP
+from .spread import Spread, by_slabs
+
+_LARGEST_STAGED = 1024  # elements; the loads of a larger input are enough to overlap each other
 
 
-def bare_products(program: Program) -> Program:
-    """Each addend moves to a map, which joins the sweeps that use the sum and is fetched ahead with their inputs.
+def prepared(program: Program) -> Program:
+    arrays, phases = list(program.arrays), {name: list(stages) for name, stages in program.phases.items()}
+    phases["step"] = _bare_products(arrays, phases["step"])
+    has_products = any(isinstance(stage, Product) for stage in program.step)
+    for name in ("replay", "step"):
+        phases[name] = _staged_inputs(arrays, phases[name], has_products)
+    split = {name: tuple(new for old in stages for new in _slabs(arrays, old)) for name, stages in phases.items()}
+    return program._replace(arrays=tuple(arrays), **split)  # type: ignore[arg-type]  # only a step has products
 
-    A sum that is only ever seen in pieces, as an LSTM's gates are, is made in those pieces.
+
+def _row_major(sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+
+def _scratch(arrays: list[Array], like: int, sizes: tuple[int, ...], run: int | None) -> Access:
+    arrays.append(Array(Home.SCRATCH, sizes, arrays[like].dtype, run))
+    return Access(len(arrays) - 1, 0, _row_major(sizes))
+
+
+def _substituted(value: Expression, change: Callable[[Load | Lookup], Expression]) -> Expression:
+    match value:
+        case Load():
+            return change(value)
+        case Lookup():
+            return change(replace(value, row=_substituted(value.row, change)))
+        case Apply():
+            return replace(value, operands=tuple(_substituted(each, change) for each in value.operands))
+        case Check():
+            return replace(value, index=_substituted(value.index, change))
+    return value
+
+
+def _with_loads(nest: Nest, change: Callable[[Load | Lookup], Expression]) -> Nest:
+    return Nest(tuple(each._replace(value=_substituted(each.value, change)) for each in nest.statements))
+
+
+def _bare_products(arrays: list[Array], stages: list[Stage]) -> list[Stage]:
+    """A product becomes nothing but `left @ weight`, on rows that lie in memory.
+
+    Its addend moves into the nests that use the sum, and is fetched ahead with their other inputs.
     """
-    values: list[Value] = []
-    moved: dict[int, int] = {}
-    in_pieces: dict[int, tuple[int, int]] = {}  # such a sum -> its two terms
-    seen_whole = {store.value for store in program.stores}
-    seen_whole.update(arg for value in program.values if value.op != "view" for arg in value.args)
+    later: list[Stage] = []
+    for stage in reversed(stages):
+        if isinstance(stage, Nest):
+            later.insert(0, stage)
+            continue
+        if stage.addend is not None:
+            later = _added(arrays, stage, stage.addend, later)
+        later.insert(0, product := stage._replace(addend=None))
+        if stage.run is not None and arrays[stage.left.array].run is None:  # one row, repeated
+            left = _scratch(arrays, stage.left.array, (stage.depth,), stage.run)
+            copy = Statement((stage.depth,), stage.run, left, Load(stage.left._replace(strides=(1,))))
+            later[:1] = Nest((copy,)), product._replace(left=left)
+    return later
 
-    def emit(value: Value) -> int:
-        values.append(value)
-        return len(values) - 1
 
-    def add(like: Value, *terms: int) -> int:
-        return emit(like._replace(op="map", args=terms, detail=COMBINE["sum"]))
+def _added(arrays: list[Array], product: Product, addend: Access, later: list[Stage]) -> list[Stage]:
+    """The stages after `product`, such that they see its sum with `addend`."""
+    target = product.target
 
-    for number, value in enumerate(program.values):
-        if value.op == "view" and value.args[0] in in_pieces:
-            moved[number] = add(value, *(emit(value._replace(args=(term,))) for term in in_pieces[value.args[0]]))
-        elif value.op == "product":
-            left, *addend = (moved[arg] for arg in value.args)
-            if values[left].op == "view" and value.rows != ONE_ROW:  # which may be one row, repeated
-                left = emit(values[left]._replace(op="map", args=(left,), detail=IDENTITY))
-            product = emit(value._replace(args=(left,)))
-            if addend and number not in seen_whole:
-                in_pieces[number] = addend[0], product
-            else:
-                moved[number] = add(value, addend[0], product) if addend else product
-        else:
-            moved[number] = emit(value._replace(args=tuple(moved[arg] for arg in value.args)))
-    stores = tuple(store._replace(value=moved[store.value]) for store in program.stores)
-    return program._replace(values=tuple(values), stores=stores)
+    def with_addend(load: Load | Lookup) -> Expression:
+        if load.access.array != target.array:
+            return load
+        term = load.access._replace(array=addend.array, offset=load.access.offset - target.offset + addend.offset)
+        return Apply(COMBINE["sum"], (Load(term), load))
+
+    def needs_the_sum_stored(stage: Stage) -> bool:
+        if isinstance(stage, Product):
+            return stage.left.array == target.array
+        parts = (part for statement in stage.statements for part in walk(statement.value))
+        return any(isinstance(part, Lookup) and part.access.array == target.array for part in parts)
+
+    lasts = arrays[addend.array].home is not Home.STATE  # a memory may be replaced before the sum is used
+    if lasts and arrays[target.array].home is Home.SCRATCH and not any(map(needs_the_sum_stored, later)):
+        return [_with_loads(stage, with_addend) if isinstance(stage, Nest) else stage for stage in later]
+    whole = target._replace(strides=(1,))
+    adding = Nest((Statement((product.width,), product.run, whole, with_addend(Load(whole))),))
+    # Products in a row share one barrier of their team, so it goes after those that can do without it.
+    waits = (i for i, stage in enumerate(later) if isinstance(stage, Nest) or needs_the_sum_stored(stage))
+    place = next(waits, len(later))
+    return [*later[:place], adding, *later[place:]]
+
+
+def _staged_inputs(arrays: list[Array], stages: list[Stage], has_products: bool) -> list[Stage]:
+    """A nest with loops of its own reads the step's small inputs from copies on chip.
+
+    The nests that make those come first, and are so plain that their loads are fetched a step ahead.
+    """
+    written = {each.target.array for stage in stages if isinstance(stage, Nest) for each in stage.statements}
+    copies: dict[tuple[tuple[int, ...], Access], Access] = {}
+
+    def staged(nest: Nest, load: Load | Lookup) -> Expression:
+        access, array = load.access, arrays[load.access.array]
+        moving = [axis for axis, stride in enumerate(access.strides) if stride and nest.sizes[axis] > 1]
+        moving.sort(key=lambda axis: -abs(access.strides[axis]))
+        sizes = tuple(nest.sizes[axis] for axis in moving) or (1,)
+        is_input = array.home in (Home.STEP, Home.PROJECTION) and array.run is None and access.array not in written
+        if not is_input or isinstance(load, Lookup) or math.prod(sizes) > _LARGEST_STAGED:
+            return load
+        source = access._replace(strides=tuple(access.strides[axis] for axis in moving) or (0,))
+        if (sizes, source) not in copies:
+            copies[sizes, source] = _scratch(arrays, access.array, sizes, None)
+        copy = copies[sizes, source]
+        strides = dict(zip(moving, copy.strides, strict=False))
+        return Load(copy._replace(strides=tuple(strides.get(axis, 0) for axis in range(len(nest.sizes)))))
+
+    def rewritten(stage: Stage) -> Stage:
+        if isinstance(stage, Product) or stage.run is not None:
+            return stage
+        if len(stage.sizes) == 1 and (has_products or not Spread(stage).reduces):  # weights have better use for room
+            return stage
+        return _with_loads(stage, lambda load: staged(stage, load))
+
+    stages = list(map(rewritten, stages))
+    nests: dict[tuple[int, ...], list[Statement]] = {}
+    for (sizes, source), copy in copies.items():
+        nests.setdefault(sizes, []).append(Statement(sizes, None, copy, Load(source)))
+    return [*(Nest(tuple(statements)) for statements in nests.values()), *stages]
+
+
+def _slabs(arrays: list[Array], stage: Stage) -> list[Stage]:
+    """A nest that reduces both down and across would be one warp's work. Instead a warp takes each slab of columns, and
+    a second nest combines their results in the order that one warp would have."""
+    if isinstance(stage, Product):
+        return [stage]
+    spread, (*others, width) = Spread(stage), stage.sizes
+    if not (spread.across and spread.serial and by_slabs(width)):
+        return [stage]
+    count = width // WARP
+
+    def cut(access: Access) -> Access:
+        return access._replace(strides=(*access.strides[:-1], access.strides[-1] * WARP, access.strides[-1]))
+
+    first, second = list[Statement](), list[Statement]()
+    for each in _with_loads(stage, lambda load: replace(load, access=cut(load.access))).statements:
+        target, reduction = cut(each.target), each.reduction
+        if reduction and reduction.axis == spread.last:
+            partial = _scratch(arrays, target.array, (count, *others), stage.run)
+            whole = each.target._replace(strides=(0, *each.target.strides[:-1]))
+            second.append(Statement((count, *others), stage.run, whole, Load(partial), Reduction(reduction.kind, 0)))
+            target = partial._replace(strides=(*partial.strides[1:], partial.strides[0], 0))
+            reduction = reduction._replace(axis=spread.last + 1)
+        first.append(Statement((*others, count, WARP), stage.run, target, each.value, reduction))
+    return [Nest(tuple(first)), Nest(tuple(second))]

@@ -4,30 +4,15 @@
 // adds up to 16 chains within a warp, and such slabs are added in order. CHAINS depends on DEPTH alone, so neither the
 // path nor the batch changes a bit.
 
-// Adds each of N sums across the lanes that differ in the bits from MASK down to LEAST. While there are several, a lane
-// keeps half and hands the others over, which costs N shuffles in all rather than N for each bit.
-template <int N, int MASK, int LEAST, class E> INLINE void add_across_lanes(E* sums) {
-  if constexpr (MASK >= LEAST) {
-    if constexpr (N == 1) sums[0] += from_lane(sums[0], MASK);
-    const bool upper = thread() & MASK;
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) {
-      const E low = sums[i], high = sums[i + N / 2];
-      sums[i] = (upper ? high : low) + from_lane(upper ? low : high, MASK);
-    }
-    add_across_lanes<(N + 1) / 2, MASK / 2, LEAST>(sums);
-  }
-}
-
-// A block's share of a weight matrix [DEPTH, WIDTH]: MINE of every SPAN columns.
+// A block's share of a weight matrix [DEPTH, WIDTH]: MINE of every CYCLE columns.
 //
 // An item is one chain of four columns, and always falls to the same thread, so loading needs no barrier. Neighbouring
 // lanes have neighbouring columns of one chain: they read whole sectors of weights, and share their reads of the left
 // side. A term is the chain's next 4 x 4 weights. Of each item's terms the first HELD stay in registers, the next STAGED
 // in shared memory, and the rest are read from global memory for each tile of rows.
-template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HELD, int STAGED> struct Weights {
+template <class E, int DEPTH, int WIDTH, int CYCLE, int MINE, int CHAINS, int HELD, int STAGED> struct Weights {
   static constexpr int LANES = lesser(CHAINS, 16), SLABS = CHAINS / LANES, ABREAST = WARP / LANES;
-  static constexpr int LOCALS = WIDTH / SPAN * MINE, ITEMS = (LOCALS / 4 + ABREAST - 1) / ABREAST * SLABS * WARP;
+  static constexpr int LOCALS = WIDTH / CYCLE * MINE, ITEMS = (LOCALS / 4 + ABREAST - 1) / ABREAST * SLABS * WARP;
   static constexpr int ROUNDS = (ITEMS + THREADS - 1) / THREADS, TERMS = (DEPTH + 4 * CHAINS - 1) / (4 * CHAINS);
 
   struct Term {
@@ -58,7 +43,7 @@ template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HEL
 
   INLINE static int chain_of(int item) { return item / WARP % SLABS * LANES + item % WARP / ABREAST; }
   INLINE static int local_of(int item) { return (item / WARP / SLABS * ABREAST + item % ABREAST) * 4; }
-  INLINE static int column_of(int local) { return local < LOCALS ? own_column<SPAN, MINE>(local) : -1; }
+  INLINE static int column_of(int local) { return local < LOCALS ? own_column<CYCLE, MINE>(local) : -1; }
 
   INLINE Term fetch(int item, int term) const {
     const int first = (term * CHAINS + chain_of(item)) * 4, local = local_of(item), column = column_of(local);
@@ -67,7 +52,7 @@ template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HEL
     for (int k = 0; k < 4; ++k) {
       if (column < 0 || (DEPTH % (4 * CHAINS) != 0 && first + k >= DEPTH)) continue;
       const E* source = matrix + i64(first + k) * WIDTH + column;
-      if constexpr (SPAN % 4 == 0) {
+      if constexpr (CYCLE % 4 == 0) {
         weights.rows[k] = *(const Quad<E>*)source;
       } else {
 #pragma unroll
@@ -149,7 +134,7 @@ template <class E, int DEPTH, int WIDTH, int SPAN, int MINE, int CHAINS, int HEL
       if (ITEMS % THREADS == 0 || item < ITEMS) {
         E sums[SUMS] = {};
         add_up<ROWS, PITCH, ALIGNED>(held[HELD ? round : 0], item, left + first * PITCH, count, sums);
-        add_across_lanes<SUMS, WARP / 2, ABREAST>(sums);
+        combine_across_lanes<SUM, SUMS, WARP / 2, ABREAST>(sums);
         // This lane now has KEPT of the sums, or shares one with lanes that leave it alone.
         const int turn = item % WARP / ABREAST * SUMS;
 #pragma unroll

@@ -1,12 +1,6 @@
 // A team is SHARES blocks that hold one copy of the weights between them, and work on a group of up to MEMBERS
-// sequences. Teams never wait for each other. See layout.py for PERIOD and OWN.
+// tasks, each one tile of a sequence. Teams never wait for each other. See layout.py for PERIOD and OWN.
 constexpr int DEALT = PERIOD ? 1 : SHARES, COUNTER_PITCH = 16;
-
-// A step that every sequence with any rows has.
-struct FirstStep {
-  INLINE operator i64() const { return 0; }
-};
-#define FIRST_STEP FirstStep()
 
 // The compiler keeps whatever follows from a thread's index in registers from step to step. That suits a short step; a
 // long one would run out of them, so there the index is read in a way that the compiler must repeat.
@@ -26,15 +20,16 @@ template <int period, int mine> INLINE int own_column(int local) {
   return period == SHARES * mine || within < period ? local / mine * period + within : -1;
 }
 
-// A sequence at one step. `seat` chooses its rows in shared memory, and `slot` those in global scratch.
+// A task at one step. `seat` chooses its rows in shared memory, and `slot` those in global scratch.
 struct Place {
-  i64 sequence, row, slot;
-  int member, seat;
+  i64 sequence, row, checkpoint, slot;
+  int tile, member, seat;
   bool running;
 };
 
 struct alignas(16) Member {
   i64 first_row, steps, sequence;  // `first_row` is that of step 0; `steps` shrinks if the sequence stops
+  int tile;
 };
 
 #ifdef __CUDA_ARCH__
@@ -61,21 +56,24 @@ struct Team {
   INLINE static i64 teams() { return gridDim.x / SHARES; }
   INLINE static Member* members() { return shared_at<Member>(0); }
 
-  // The next group: every `teams()`-th sequence from `rank` on, so that all teams get long ones and short ones.
+  // The next group: every `teams()`-th task from `rank` on, so that all teams get long ones and short ones.
   INLINE void gather(const i64* __restrict__ schedule, i64 count, i64 rank) {
-    unfinished = size = MEMBERS == 1 ? 1 : lesser((count - rank + teams() - 1) / teams(), i64(MEMBERS));
+    unfinished = size = MEMBERS == 1 ? 1 : lesser((count * TILES - rank + teams() - 1) / teams(), i64(MEMBERS));
     __syncthreads();
     if (thread() < size) {
-      const i64 sequence = schedule[rank + thread() * teams()], *offsets = schedule + count + sequence;
-      members()[thread()] = {reverse ? offsets[1] - 1 : offsets[0], offsets[1] - offsets[0], sequence};
+      const i64 task = rank + thread() * teams(), sequence = schedule[task / TILES], *offsets = schedule + count + sequence;
+      members()[thread()] = {reverse ? offsets[1] - 1 : offsets[0], offsets[1] - offsets[0], sequence, int(task % TILES)};
     }
     __syncthreads();
   }
+
+  INLINE static i64 longest() { return members()->steps; }
 
   // Whether any member has this step.
   INLINE bool advance(i64 step) {
     if (MEMBERS == 1) return step < members()->steps;
     while (unfinished && members()[unfinished - 1].steps <= step) --unfinished;
+    while (REPLAYS && unfinished < size && members()[unfinished].steps > step) ++unfinished;
     return unfinished;
   }
 
@@ -87,13 +85,16 @@ struct Team {
 
   INLINE int running() const { return MEMBERS == 1 ? 1 : unfinished; }
   INLINE static int seats_among(int count) { return (count + DEALT - 1 - share() % DEALT) / DEALT; }
-  INLINE int seats(i64) const { return seats_among(running()); }
-  INLINE int seats(FirstStep) const { return seats_among(size); }
+  INLINE int running_seats() const { return seats_among(running()); }
+  INLINE int seats() const { return seats_among(size); }
 
   INLINE Place place(int member, i64 step) const {
     const Member& own = members()[member];
     const i64 row = reverse ? own.first_row - step : own.first_row + step;
-    return {own.sequence, row, index() * MEMBERS + member, member, member / DEALT, step < own.steps};
+    const i64 lowest_row = reverse ? own.first_row + 1 - own.steps : own.first_row;
+    const i64 checkpoint = lowest_row / SPAN + own.sequence + step / SPAN, slot = member * teams() + index();
+    const bool running = u64(step) < u64(own.steps);
+    return {own.sequence, row, checkpoint, slot, TILES == 1 ? 0 : own.tile, member, member / DEALT, running};
   }
   INLINE Place seated(int seat, i64 step) const { return place(seat * DEALT + share() % DEALT, step); }
 
