@@ -8,18 +8,9 @@ from seqkit import nn
 from seqkit_kernels.cuda.backend import CudaBackend
 from seqkit_kernels.cuda.driver import Limits
 from seqkit_kernels.cuda.emulator import Emulator
-from seqkit_kernels.cuda.recurrent import step
 from support import assert_same_bits, random_tensor
 
 ROOMY, CRAMPED, UNCOOPERATIVE = Limits(7, 227 << 10, True), Limits(2, 64 << 10, True), Limits(3, 48 << 10, False)
-
-
-@pytest.fixture
-def layouts(monkeypatch):
-    """Those of the loop kernels that are generated."""
-    seen, source = [], step.source
-    monkeypatch.setattr(step, "source", lambda layout: seen.append(layout) or source(layout))
-    return seen
 
 
 def same_everywhere(model, x):

@@ -17,6 +17,7 @@ from seqkit_kernels.cuda.driver import Limits
 from seqkit_kernels.cuda.emulator import Emulator
 from seqkit_kernels.cuda.nvrtc import compile_cubin
 from support import random_tensor
+from zoo_cells import ZOO, arguments_of, delta, model_of
 
 cupy = pytest.importorskip("cupy", reason="NVRTC comes with the extra 'nvrtc'")
 CARDS = {"sm_80": Limits(108, 163 << 10, True), "sm_90": Limits(132, 227 << 10, True)}
@@ -94,6 +95,33 @@ def test_recurrent_kernels_compile_without_spills(card, dtype, models, rng):
     loops = [source for source in driver.sources if source.signature()[0] == "loop"]
     assert {each.team > 1 for each in loops} == {True, False}
     assert {name: size for name, size in spills(loops, card).items() if size} == {}
+
+
+def loops_of(cell, rng):
+    """Its kernels for an H100: forward, and then backward."""
+    with using(device=CudaBackend(driver := Collector("sm_90"))):
+        ops.sum(model_of(cell)(*arguments_of(cell, [2, 1], rng))[0]).backward()
+    return [source for source in driver.sources if source.signature()[0] == "loop"]
+
+
+def test_the_zoo_compiles_without_spills(rng):
+    loops = [source for cell in ZOO.values() for source in loops_of(cell, rng)]
+    assert len(loops) == 2 * len(ZOO)
+    assert {name: size for name, size in spills(loops, "sm_90").items() if size} == {}
+
+
+def test_a_head_of_the_delta_rule_stays_in_registers(layouts, rng):
+    forward, backward = loops_of(ZOO["delta"], rng)
+    assert forward.threads == backward.threads == 64
+    for layout in layouts:
+        assert max(layout.program.arrays[number].size for number in layout.in_registers) == 64 * 64
+
+
+def test_code_does_not_grow_with_the_state(rng):
+    small, large = (
+        [len(compile_cubin(each.text, "sm_90")[0]) for each in loops_of(delta(1, k, 32), rng)] for k in (200, 800)
+    )
+    assert all(after < 1.5 * before for before, after in zip(small, large, strict=True))
 
 
 def test_cupy_has_what_the_adapter_calls():

@@ -113,7 +113,7 @@ class Layout:
             for p in program.step
             if isinstance(p, Product)
         }
-        self.long_step = bool(whole) and len(program.replay + program.step) + len(whole) > _SHORT_STEP
+        self.long_step = len(program.replay + program.step) + len(whole) > _SHORT_STEP
         self._arrange(whole, shares=1)
         if path == "batch" and limits.cooperative and not self.resident:
             self._find_a_team(whole, limits.multiprocessors)

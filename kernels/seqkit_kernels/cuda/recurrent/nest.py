@@ -100,9 +100,10 @@ class NestCode:
     def over_points(self, body: list[str], moment: Moment, first_only: bool = False, unroll: bool = False) -> list[str]:
         """`body` for each of the thread's points; `round` counts them."""
         spread, points, now = self._spread, self._points, moment.condition
-        indices = [f"i{axis} = point / {spread.weight(axis)} % {self._sizes[axis]}" for axis in spread.parallel] + [
-            f"{'lane' if spread.across else f'i{spread.last}'} = point % {spread.lanes}"
-        ]
+        indices = [
+            f"i{axis} = point / {spread.weight(axis)}" + f" % {self._sizes[axis]}" * (axis != spread.parallel[0])
+            for axis in spread.parallel
+        ] + [f"{'lane' if spread.across else f'i{spread.last}'} = point % {spread.lanes}"]
         owned = "i0 >= 0" if self._layout.period else None
         if owned:
             indices = ["local = point", "i0 = team.column_of(local)"]
@@ -120,14 +121,16 @@ class NestCode:
             seat = [f"const Place at = team.seated(seat, {moment.step});", *_when([now], rows)]
             return [f"for (int seat = 0; seat < {moment.seats}; ++seat) {{", *seat, "}"]
         if self._layout.solo:
+            rounds = 1 if first_only else self.rounds
             conditions = [
                 None if moment is NOW else now,
-                f"thread() < {self._abreast}" if self._abreast < self._layout.threads else None,
+                f"mine < {self._abreast}" if self._abreast < self._layout.threads else None,
                 f"point < {points}" if points % self._abreast else None,
             ]
-            head = f"for (int round = 0; round < {1 if first_only else self.rounds}; ++round) {{"
+            # The remainder tells the compiler the range of `thread()`, so that it knows each round's outer indices.
+            head = f"for (u32 round = 0, mine = thread() % THREADS; round < {rounds}; ++round) {{"
             place = f"const Place at = team.seated(0, {moment.step});"
-            point = f"const u32 point = thread() + round * {self._abreast};"
+            point = f"const u32 point = mine + round * {self._abreast};"
             unrolling = self._unrolling(unroll or bool(self._held), plain=not spread.reduces)
             return [unrolling, head, place, point, *_when(conditions, inside), "}"]
         more = f"element < {moment.seats} * {points}"

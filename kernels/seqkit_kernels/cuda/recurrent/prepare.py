@@ -20,7 +20,9 @@ from ...program import (
     Reduction,
     Stage,
     Statement,
+    reads,
     walk,
+    writes,
 )
 from ..source import WARP
 from .spread import Spread, by_slabs
@@ -31,6 +33,9 @@ _LARGEST_STAGED = 1024  # elements; the loads of a larger input are enough to ov
 def prepared(program: Program) -> Program:
     arrays, phases = list(program.arrays), {name: list(stages) for name, stages in program.phases.items()}
     phases["step"] = _bare_products(arrays, phases["step"])
+    for number, array in enumerate(program.arrays):
+        if array.home is Home.HISTORY:
+            _keep_latest(arrays, phases, number)
     has_products = any(isinstance(stage, Product) for stage in program.step)
     for name in ("replay", "step"):
         phases[name] = _staged_inputs(arrays, phases[name], has_products)
@@ -109,6 +114,37 @@ def _added(arrays: list[Array], product: Product, addend: Access, later: list[St
     waits = (i for i, stage in enumerate(later) if isinstance(stage, Nest) or needs_the_sum_stored(stage))
     place = next(waits, len(later))
     return [*later[:place], adding, *later[place:]]
+
+
+def _keep_latest(arrays: list[Array], phases: dict[str, list[Stage]], history: int) -> None:
+    """A history lies in global memory, so a replay takes a memory's latest value from a copy that may stay on chip.
+
+    The copy is replaced along with the next entry, unless something has yet to read it then.
+    """
+    restore, replay = ([each for each in phases[name] if isinstance(each, Nest)] for name in ("restore", "replay"))
+    updates = [(i, new) for i, nest in enumerate(replay) for new in writes(nest) if new.array == history and new.ahead]
+    if len(updates) != 1:
+        return
+    ((place, following),) = updates
+    loads = [(i, old) for i, nest in enumerate(replay) for old in reads(nest) if old.array == history and not old.ahead]
+    if not all(i < place or (i == place and old == following._replace(ahead=0)) for i, old in loads):
+        return
+    latest = len(arrays)
+    arrays.append(arrays[history]._replace(home=Home.STATE))
+
+    def from_copy(load: Load | Lookup) -> Expression:
+        is_latest = (load.access.array, load.access.ahead) == (history, 0)
+        return replace(load, access=load.access._replace(array=latest)) if is_latest else load
+
+    def with_copy(nest: Nest) -> Nest:
+        copies = [
+            Statement(nest.sizes, nest.run, entry._replace(array=latest, ahead=0), Load(entry))
+            for entry in writes(nest)
+            if entry.array == history
+        ]
+        return Nest((*_with_loads(nest, from_copy).statements, *copies))
+
+    phases["restore"], phases["replay"] = [*map(with_copy, restore)], [*map(with_copy, replay)]
 
 
 def _staged_inputs(arrays: list[Array], stages: list[Stage], has_products: bool) -> list[Stage]:
