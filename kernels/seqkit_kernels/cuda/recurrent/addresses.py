@@ -52,7 +52,7 @@ class Addresses:
         if array.run is not None:
             first += f" + at.tile * {layout.arrays[group]}"
         if array.home is Home.HISTORY:
-            first += f" + step % SPAN * {layout.row_pitch(number)}"
+            first += f" + u32(step) % SPAN * {layout.row_pitch(number)}"
         return f"({first} + {column + access.ahead * layout.row_pitch(number) + offset})"
 
     def pitch(self, number: int) -> int:
@@ -76,7 +76,19 @@ class Addresses:
             return f"own{access.array}[{_sum(access.offset // layout.abreast, loops)}]"
         if layout.period and access.array in layout.on_chip:
             return self.column(access)
-        return f"{self.start(access, row)}[{_sum(0, ((f'i{axis}', n) for axis, n in enumerate(access.strides)))}]"
+        # Apart from the thread's own indices, those of an unrolled loop become constants in the instructions.
+        ours, loops = (
+            _sum(
+                0,
+                (
+                    (f"i{axis}", stride)
+                    for axis, stride in enumerate(access.strides)
+                    if (axis in spread.serial) is serial
+                ),
+            )
+            for serial in (False, True)
+        )
+        return f"({self.start(access, row)} + ({ours}))[{loops}]"
 
     def in_first_tiles(self, target: Access) -> list[str]:
         """The conditions for storing it. Every tile computes what depends on none of them, and the first stores it."""

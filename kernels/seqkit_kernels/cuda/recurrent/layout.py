@@ -28,6 +28,7 @@ _TILES = {
 _SHORT_STEP = 5  # nests, and two for each product
 _LONG_STEP_REGISTERS = 64  # that a longer step takes from the weights
 _STATE_REGISTERS = 96  # 4-byte words of a thread, in a program without products
+_REPLAY_REGISTERS = 72  # more, which only a replay uses, and a step has for its own values
 _MOST_TURNS = 64  # of a nest's statements that are unrolled for the sake of registers
 
 
@@ -217,18 +218,21 @@ class Layout:
             wanted.append(_MOST_THREADS)
         grain = WARP * max([p.slabs for p in products], default=1)
         self.threads = min(rounded(max(wanted), grain), _MOST_THREADS)
+        if self.solo:
+            self.spreads = {nest: Spread(nest, self.abreast) for nest in self.spreads}
         self._place_in_registers()
 
     def _place_in_registers(self) -> None:
         self.private = private_arrays(self.spreads.values(), self.abreast) & set(self._stored) if self.solo else set()
         long = _touched(nest for nest, spread in self.spreads.items() if spread.turns(self.abreast) > _MOST_TURNS)
-        self.in_registers, room = set[int](), _STATE_REGISTERS
+        self.in_registers, in_step = set[int](), _touched(self.program.step)
+        rooms = {"step": _STATE_REGISTERS, "replay": _REPLAY_REGISTERS}
         for number in self._hot:
-            array = self.program.arrays[number]
+            array, phase = self.program.arrays[number], "step" if number in in_step else "replay"
             words = parts(array.size, self.abreast) * parts(array.dtype.itemsize, 4)
-            if number in self.private and number not in long and words <= room:
+            if number in self.private and number not in long and words <= rooms[phase]:
                 self.in_registers.add(number)
-                room -= words
+                rooms[phase] -= words
 
     def _reserve(self, size: int) -> int:
         offset, self.shared_bytes = self.shared_bytes, self.shared_bytes + rounded(size, 16)

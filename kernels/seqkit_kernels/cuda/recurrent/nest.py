@@ -131,7 +131,7 @@ class NestCode:
             head = f"for (u32 round = 0, mine = thread() % THREADS; round < {rounds}; ++round) {{"
             place = f"const Place at = team.seated(0, {moment.step});"
             point = f"const u32 point = mine + round * {self._abreast};"
-            unrolling = self._unrolling(unroll or bool(self._held), plain=not spread.reduces)
+            unrolling = self._unrolling(unroll or bool(self._held), plain=not (spread.reduces or spread.serial))
             return [unrolling, head, place, point, *_when(conditions, inside), "}"]
         more = f"element < {moment.seats} * {points}"
         return [
@@ -195,7 +195,7 @@ class NestCode:
         if len(axes) > 1 or not self._spread.across:
             head = f"for (int i{axis} = 0; i{axis} < {size}; ++i{axis}) {{"
             return self._with_totals(axis, [self._unrolling(whole, len(axes) == 1), head, *self._loops(axes[1:]), "}"])
-        together = math.gcd(size, self._spread.lanes, _MOST_TOGETHER if self._layout.solo else 2)
+        together = math.gcd(size, self._spread.lanes, 1 if self._slabs else _MOST_TOGETHER if self._layout.solo else 2)
         head = f"for (int first = 0; first < {size}; first += {together}) {{"
         return self._with_totals(axis, [self._unrolling(whole, False), head, *self._across(axis, together), "}"])
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ...program import RUN, Access, Nest, Statement, reads
 from ..source import WARP
 
+FEW_ROUNDS = 4  # points of a thread, for all of which it can fetch inputs ahead
 _MOST_SLABS = 4
 
 
@@ -35,9 +36,11 @@ class Spread:
     pooled    whether the run is such a loop too, outside those
     across    the reductions along the last axis. If there are any, `lanes` threads of a warp share that axis, and take
               `chunks` columns each.
+
+    If it is known that only `abreast` threads share a large nest, the outer axes that they do not need are loops too.
     """
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, abreast: int | None = None) -> None:
         self.nest, self.sizes, self.last = nest, nest.sizes, len(nest.sizes) - 1
         summed = [each.reduction.axis for each in nest.statements if each.reduction]
         self.serial = sorted(set(summed) - {RUN, self.last}, key=lambda axis: (summed.count(axis), axis))
@@ -46,6 +49,10 @@ class Spread:
         self.lanes = min(WARP, 1 << (self.sizes[-1] - 1).bit_length()) if self.across else self.sizes[-1]
         self.chunks = parts(self.sizes[-1], self.lanes)
         self.points = math.prod(self.sizes[axis] for axis in self.parallel) * self.lanes
+        if abreast and nest.run is None and self.points > FEW_ROUNDS * abreast:
+            spare = [axis for axis in self.parallel if self.weight(axis) % abreast == 0]
+            self.serial, self.parallel = spare + self.serial, self.parallel[len(spare) :]
+            self.points //= math.prod(self.sizes[axis] for axis in spare)
 
     def along(self, axis: int) -> list[Statement]:
         return [each for each in self.nest.statements if each.reduction and each.reduction.axis == axis]

@@ -8,13 +8,12 @@ from ..source import C_TYPES, Source, assemble
 from .addresses import Addresses
 from .layout import Layout
 from .nest import NOW, OUTSIDE_STEPS, Moment, NestCode, each_column
-from .spread import parts
+from .spread import FEW_ROUNDS, parts
 
 _BLOCK_BARRIER, _TEAM_BARRIER = "__syncthreads();", "team.wait();"
 _BROUGHT = -1  # stands for the shared memory that all products bring their rows into
 _MOST_EARLY = 12  # values fetched a step ahead; each keeps a register from the weights
 _MOST_EARLY_ALONE = 24  # where there are no weights
-_MOST_EARLY_ROUNDS = 4
 
 
 def source(layout: Layout) -> Source:
@@ -146,7 +145,7 @@ class _Phase:
         code = NestCode(self._layout, spread)
         if self._name in ("start", "finish"):
             self.lines += code.over_points(code.body(), OUTSIDE_STEPS)
-        elif self._name in ("replay", "step") and nest.run is None and not spread.reduces:
+        elif self._name in ("replay", "step") and nest.run is None and not (spread.reduces or spread.serial):
             self._fetched_ahead(nest, code)
         else:
             self.lines += code.over_points(code.body(), NOW)
@@ -155,7 +154,7 @@ class _Phase:
         """Global memory is a step's worth of time away, so a thread asks a step ahead for the inputs of its first
         point; or of all its points, if they are few."""
         layout, arrays = self._layout, self._layout.program.arrays
-        every = layout.solo and code.rounds <= _MOST_EARLY_ROUNDS
+        every = layout.solo and code.rounds <= FEW_ROUNDS
         rounds = code.rounds if every else 1
         loads = (part.access for each in nest.statements for part in walk(each.value) if isinstance(part, Load))
         inputs = [access for access in dict.fromkeys(loads) if access.array not in layout.changing]
