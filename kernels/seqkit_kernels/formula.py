@@ -1,7 +1,7 @@
 """Scalar formulas: the device-neutral description of a pointwise kernel.
 
 A formula is an ordinary function of `Expr`s, such as `lambda dy, y: dy * (1 - y * y)`. It is flattened
-once into instructions, and each back end has a rule for each instruction's name.
+once into instructions.
 """
 
 from __future__ import annotations
@@ -9,62 +9,67 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from .instructions import (
+    ARITHMETIC,
+    BITWISE,
+    COMPARISONS,
+    COSTLY,
+    FLOATING,
+    Argument,
+    Call,
+    Cast,
+    Constant,
+    Instruction,
+    Op,
+)
+
 BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.float64))
 
-_FLOATING = {"div", "exp", "log", "sqrt", "tanh", "sigmoid", "expm1", "log1p", "sin", "cos", "erf", "normal_cdf"}
-_COMPARISONS = {"lt", "le", "eq", "ne"}
-_ARITHMETIC = {"add", "sub", "mul", "neg", "abs", "floordiv", "mod", "pow", "shl", "shr"}
-_BITWISE = {"and", "or", "xor", "not", "shl", "shr"}
+_COSTLY_WEIGHT = 16
 
 
-def _operator(name: str, swapped: bool = False) -> Callable[..., Expr]:
-    return lambda *operands: call(name, *(operands[::-1] if swapped else operands))
+def _operator(op: Op, swapped: bool = False) -> Callable[..., Expr]:
+    def call(*operands: Expr | float) -> Expr:
+        exprs = tuple(x if isinstance(x, Expr) else Expr(Constant(x)) for x in operands)
+        return Expr(op, exprs[::-1] if swapped else exprs)
+
+    return call
 
 
 class Expr:
     """A scalar in a formula. Python numbers mix in and take the type of what they meet."""
 
-    def __init__(self, name: str, operands: tuple[Expr, ...] = (), detail: Any = None) -> None:
-        self.name, self.operands, self.detail = name, operands, detail
+    def __init__(self, kind: Argument | Constant | np.dtype | Op, operands: tuple[Expr, ...] = ()) -> None:
+        self.kind, self.operands = kind, operands
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __floordiv__, __mod__, __pow__ = _operator("floordiv"), _operator("mod"), _operator("pow")
-    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("not")
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
-
-
-def call(name: str, *operands: Expr | float) -> Expr:
-    return Expr(name, tuple(x if isinstance(x, Expr) else Expr("const", detail=x) for x in operands))
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, swapped=True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, swapped=True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, swapped=True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, swapped=True)
+    __floordiv__, __mod__, __pow__ = _operator(Op.FLOORDIV), _operator(Op.MOD), _operator(Op.POW)
+    __neg__, __abs__, __invert__ = _operator(Op.NEG), _operator(Op.ABS), _operator(Op.NOT)
+    __and__, __or__, __xor__ = _operator(Op.AND), _operator(Op.OR), _operator(Op.XOR)
+    __lshift__, __rshift__ = _operator(Op.SHL), _operator(Op.SHR)
+    __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, swapped=True)
+    __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, swapped=True)
 
 
 def cast(x: Expr, dtype: np.dtype) -> Expr:
-    return Expr("cast", (x,), dtype)
+    return Expr(dtype, (x,))
 
 
-absolute, exp, log, sqrt, tanh, sigmoid = map(_operator, ("abs", "exp", "log", "sqrt", "tanh", "sigmoid"))
-expm1, log1p, sin, cos, erf = map(_operator, ("expm1", "log1p", "sin", "cos", "erf"))
-normal_cdf = _operator("normal_cdf")  # (1 + erf(x / sqrt(2))) / 2, with a small relative error in the lower tail too
-cast_like = _operator("cast_like")  # cast_like(x, model) is x in the type of `model`
-equal, not_equal = _operator("eq"), _operator("ne")
-maximum, minimum = _operator("max"), _operator("min")  # NaN if either operand is
-fma = _operator("fma")  # a * b + c, for floats; rounded once where the processor can
-select = _operator("select")  # select(condition, if_true, if_false)
-
-
-class Instruction(NamedTuple):
-    name: str
-    operands: tuple[int, ...]  # earlier instructions
-    detail: Any  # the position of an "arg", the number in a "const", the dtype of a "cast"
+absolute, exp, log, sqrt, tanh, sigmoid = map(_operator, (Op.ABS, Op.EXP, Op.LOG, Op.SQRT, Op.TANH, Op.SIGMOID))
+expm1, log1p, sin, cos, erf = map(_operator, (Op.EXPM1, Op.LOG1P, Op.SIN, Op.COS, Op.ERF))
+normal_cdf = _operator(Op.NORMAL_CDF)  # (1 + erf(x / sqrt(2))) / 2, with a small relative error in the lower tail too
+cast_like = _operator(Op.CAST_LIKE)  # cast_like(x, model) is x in the type of `model`
+equal, not_equal = _operator(Op.EQ), _operator(Op.NE)
+maximum, minimum = _operator(Op.MAX), _operator(Op.MIN)  # NaN if either operand is
+fma = _operator(Op.FMA)  # a * b + c, for floats; rounded once where the processor can
+select = _operator(Op.SELECT)  # select(condition, if_true, if_false)
 
 
 class Formula:
@@ -74,7 +79,7 @@ class Formula:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        results = function(*(Expr("arg", detail=i) for i in range(len(inspect.signature(function).parameters))))
+        results = function(*(Expr(Argument(i)) for i in range(len(inspect.signature(function).parameters))))
         numbered: dict[Expr, int] = {}
 
         def number(expr: Expr) -> int:
@@ -84,35 +89,48 @@ class Formula:
                 numbered[expr] = len(numbered)
             return numbered[expr]
 
+        def instruction(expr: Expr) -> Instruction:
+            match expr.kind:
+                case Argument(position):
+                    return Argument(self.uses.index(position))
+                case Constant():
+                    return expr.kind
+                case Op():
+                    return Call(expr.kind, tuple(map(number, expr.operands)))
+            return Cast(number(expr.operands[0]), expr.kind)
+
         self.results = [number(expr) for expr in (results if isinstance(results, tuple) else (results,))]
-        self.uses = sorted(expr.detail for expr in numbered if expr.name == "arg")
-        self.instructions = [
-            Instruction(
-                e.name, tuple(map(number, e.operands)), self.uses.index(e.detail) if e.name == "arg" else e.detail
-            )
-            for e in numbered
-        ]
+        self.uses = sorted(expr.kind.position for expr in numbered if isinstance(expr.kind, Argument))
+        self.instructions = list(map(instruction, numbered))
+        self.ops = [each.op for each in self.instructions if isinstance(each, Call)]
 
     def __repr__(self) -> str:
         """Complete, because compiled kernels are cached under it."""
-        return f"Formula({[tuple(instruction) for instruction in self.instructions]}, {self.results})"
+        return f"Formula({self.instructions}, {self.results})"
+
+    @property
+    def cost(self) -> int:
+        """Its machine operations, roughly."""
+        casts = sum(isinstance(each, Cast) for each in self.instructions)
+        return casts + sum(_COSTLY_WEIGHT if op in COSTLY else 1 for op in self.ops)
 
     def types(self, dtypes: tuple[np.dtype, ...]) -> list[tuple[np.dtype, np.dtype]]:
         """For each instruction, the type that its operands are converted to and the type of its result."""
         types: list[tuple[np.dtype, np.dtype]] = []
-        for name, operands, detail in self.instructions:
-            if name == "arg":
-                common = dtypes[detail]
-            elif name == "const":
-                common = FLOAT32 if isinstance(detail, float) else INT64
-            elif name == "cast":
-                common = detail
-            else:
-                operands = operands[1:] if name in ("select", "cast_like") else operands
-                strong = [types[i][1] for i in operands if self.instructions[i].name != "const"]
-                weak = [types[i][1] for i in operands if self.instructions[i].name == "const"]
-                common = _common_type(name, strong or weak, fractional=FLOAT32 in weak)
-            types.append((common, BOOL if name in _COMPARISONS else common))
+        for instruction in self.instructions:
+            match instruction:
+                case Argument(position):
+                    types.append((dtypes[position],) * 2)
+                case Constant(number):
+                    types.append((FLOAT32 if isinstance(number, float) else INT64,) * 2)
+                case Cast(_, dtype):
+                    types.append((dtype, dtype))
+                case Call(op, operands):
+                    operands = operands[1:] if op in (Op.SELECT, Op.CAST_LIKE) else operands
+                    strong = [types[i][1] for i in operands if not isinstance(self.instructions[i], Constant)]
+                    weak = [types[i][1] for i in operands if isinstance(self.instructions[i], Constant)]
+                    common = _common_type(op, strong or weak, fractional=FLOAT32 in weak)
+                    types.append((common, BOOL if op in COMPARISONS else common))
         return types
 
     def result_dtypes(self, dtypes: tuple[np.dtype, ...]) -> list[np.dtype]:
@@ -120,15 +138,15 @@ class Formula:
         return [types[i][1] for i in self.results]
 
 
-def _common_type(name: str, dtypes: list[np.dtype], fractional: bool) -> np.dtype:
+def _common_type(op: Op, dtypes: list[np.dtype], fractional: bool) -> np.dtype:
     """Unlike in NumPy, an integer never widens a float."""
     floats = [dtype for dtype in dtypes if dtype.kind == "f"]
-    if floats or fractional or name in _FLOATING:
-        if name in _BITWISE:
+    if floats or fractional or op in FLOATING:
+        if op in BITWISE:
             raise TypeError("bitwise operators take integers or booleans, not floats")
         return np.result_type(FLOAT32, *floats)
     common = np.result_type(*dtypes)
-    return INT64 if common.kind == "f" or (common == BOOL and name in _ARITHMETIC) else common
+    return INT64 if common.kind == "f" or (common == BOOL and op in ARITHMETIC) else common
 
 
 IDENTITY = Formula(lambda x: x)

@@ -19,7 +19,6 @@ from .phases import Phase, phases, pinned
 from .saving import replayable
 from .sizes import large_values, row_size
 
-_BETTER_OUTSIDE = MatMul | Gather | CheckIds | Pool | Expand | Positions | Lengths | Shift
 _LEAST_TILED = 2048  # elements of a state that is worth cutting into tiles, which a loop with products is not
 
 
@@ -88,15 +87,19 @@ def _with_users(nodes: Sequence[Node], leaving: set[Node]) -> list[Node]:
     return found
 
 
+def _is_better_outside(node: Node, fused: bool) -> bool:
+    """If its values are small. In a loop that runs op by op, every op costs a call from Python at each step."""
+    return not fused or isinstance(node.op, MatMul | Gather | CheckIds | Pool | Expand | Positions | Lengths | Shift)
+
+
 def _sunk(block: Block, nodes: list[Node], large: frozenset[int]) -> list[Node]:
     """Of the nodes that a memory feeds."""
     bound = _with_sources(nodes, {node for node in nodes if pinned(block, node)}, block.updates + block.stop)
     free = [node for node in nodes if node not in bound]
-    if any(obstacle(block.specs, node) for node in bound):
-        return free
+    fused = not any(obstacle(block.specs, node) for node in bound)
     unfusable = set(_with_users(free, {node for node in free if obstacle(block.specs, node)}))
     heavy = _with_sources(free, {n for n in free if n not in unfusable and not large.isdisjoint(n.inputs + n.outputs)})
-    return _with_users(free, unfusable | {n for n in free if isinstance(n.op, _BETTER_OUTSIDE) and n not in heavy})
+    return _with_users(free, unfusable | {n for n in free if n not in heavy and _is_better_outside(n, fused)})
 
 
 def _hoisted(
@@ -113,11 +116,11 @@ def _hoisted(
     for node in reversed(block.nodes):
         if phase[node.outputs[0]] != Phase.STEP:
             continue
-        free = fused and not obstacle(block.specs, node) and outside.isdisjoint(node.outputs)
+        free = not obstacle(block.specs, node) and outside.isdisjoint(node.outputs)
         feeds = [each.inputs.index(n) for each in projections for n in node.outputs if n in each.inputs]
-        if free and projecting and 0 not in feeds and _is_projection(block, node, phase):
+        if free and fused and projecting and 0 not in feeds and _is_projection(block, node, phase):
             projections.insert(0, node)
-        elif not free or feeds or (isinstance(node.op, _BETTER_OUTSIDE) and large.isdisjoint(node.inputs)):
+        elif not free or feeds or (_is_better_outside(node, fused) and large.isdisjoint(node.inputs + node.outputs)):
             outside.update(node.inputs)
             per_step.insert(0, node)
     return per_step, projections

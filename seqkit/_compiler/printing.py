@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from seqkit_kernels.formula import Formula
+from seqkit_kernels.instructions import Argument, Call, Cast, Constant, Op
 from seqkit_kernels.program import (
     RUN,
     Access,
@@ -23,8 +24,8 @@ from seqkit_kernels.program import (
     writes,
 )
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_INFIX |= {"and": "&", "or": "|", "xor": "^"}
+_INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
+_INFIX |= {Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
 _INDICES = "ijklmnabcdefghopqrs" * 4  # NumPy allows 64 axes
 
 
@@ -94,12 +95,16 @@ def _expression(program: Program, value: Expression) -> str:
 
 def _formula(formula: Formula, arguments: Sequence[str]) -> str:
     texts: list[str] = []
-    for name, operands, detail in formula.instructions:
-        parts = [texts[each] for each in operands]
-        if name in ("arg", "const"):
-            texts.append(arguments[detail] if name == "arg" else str(detail))
-        elif name in _INFIX:
-            texts.append(f"({f' {_INFIX[name]} '.join(parts)})")
-        else:
-            texts.append(f"{detail if name == 'cast' else name}({', '.join(parts)})")
+    for instruction in formula.instructions:
+        match instruction:
+            case Argument(position):
+                texts.append(arguments[position])
+            case Constant(number):
+                texts.append(str(number))
+            case Cast(operand, dtype):
+                texts.append(f"{dtype}({texts[operand]})")
+            case Call(op, (left, right)) if op in _INFIX:
+                texts.append(f"({texts[left]} {_INFIX[op]} {texts[right]})")
+            case Call(op, operands):
+                texts.append(f"{op.name.lower()}({', '.join(texts[each] for each in operands)})")
     return texts[formula.results[0]]

@@ -11,13 +11,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from seqkit_kernels.instructions import Op
+
 from .._core.lowering import Lowering, Row, View
 from .._primitives.dense import Broadcast, Detach, Map, Reduce, Reshape
 from .._primitives.layout import Slice, Split, Transpose
 from .._primitives.products import MatMul
 from .._primitives.sequence import Pool
 from .graph import Block, Node, Replay, inputs_of, needed_for
-from .sizes import arithmetic, large_values, one_row
+from .sizes import large_values, one_row
 
 _CHEAP = 3  # operations for each element that cost less than saving it
 
@@ -80,7 +82,7 @@ def _is_never_saved(loop: Block, node: Node, large: set[int], for_tail: Collecti
 
 
 def _is_costly(node: Node) -> bool:
-    return isinstance(node.op, Reduce) or (isinstance(node.op, Map) and arithmetic(node.op.formula) > _CHEAP)
+    return isinstance(node.op, Reduce) or (isinstance(node.op, Map) and node.op.formula.cost > _CHEAP)
 
 
 def _small_values(loop: Block, needed: set[int], for_tail: Collection[int]) -> tuple[tuple[int, ...], set[Node]]:
@@ -108,6 +110,6 @@ def _cost(loop: Block, node: Node) -> float:
     if isinstance(node.op, Reshape | Detach | Broadcast | Transpose | Split | Slice):
         return 0
     axes = sum(size > 1 for size in one_row(loop.specs[node.outputs[0]]))
-    if isinstance(node.op, Map) and (axes < 2 or node.op.formula.instructions[-1].name not in ("add", "sub")):
-        return arithmetic(node.op.formula)
+    if isinstance(node.op, Map) and (axes < 2 or node.op.formula.ops not in ([Op.ADD], [Op.SUB])):
+        return node.op.formula.cost
     return math.inf

@@ -1,24 +1,13 @@
-"""The measures by which passes weigh computing a value against storing it."""
+"""How much of a value one sequence has at one step."""
 
 import math
-
-from seqkit_kernels.formula import Formula
 
 from .._core.op import Spec
 from .._core.tensor import ROWS
 from .._primitives.products import MatMul
 from .graph import Block
 
-_ONE_OPERATION = {"add", "sub", "mul", "fma", "neg", "abs", "max", "min", "cast", "select"}
-_ONE_OPERATION |= {"lt", "le", "eq", "ne", "and", "or", "not"}
-_COSTLY = 16
 _LEAST_LARGE = 256
-
-
-def arithmetic(formula: Formula) -> int:
-    """Its machine operations, roughly."""
-    names = [instruction.name for instruction in formula.instructions if instruction.operands]
-    return sum(1 if name in _ONE_OPERATION else _COSTLY for name in names)
 
 
 def one_row(spec: Spec) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ def generate(module, target, name, dtype, lanes, fused=True):
     with Code(module, target if fused else replace(HASWELL, features=""), "apply", 3) as code:
         x, y = code.arrays(code.args[0], 2, 1)
         with code.range(0, code.load(code.args[0]), lanes or 1) as at:
-            (result,) = emit(code, f.Formula(lambda x: f.call(name, x)), [code.load(x, at, dtype, Lanes(lanes))])
+            (result,) = emit(code, f.Formula(lambda x: getattr(f, name)(x)), [code.load(x, at, dtype, Lanes(lanes))])
             code.store(result, y, at, Lanes(lanes))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..formula import BOOL, Formula
+from ..instructions import Argument, Call, Cast, Constant, Op
 from .source import C_TYPES
 
 
@@ -23,14 +24,20 @@ def emit(formula: Formula, args: Sequence[tuple[str, np.dtype]], prefix: str) ->
     lines, types = [], formula.types(tuple(dtype for _, dtype in args))
 
     def operand(index: int, dtype: np.dtype) -> str:
-        name, _, detail = formula.instructions[index]
-        if name == "const":
-            return literal(detail, dtype)
+        if isinstance(known := formula.instructions[index], Constant):
+            return literal(known.number, dtype)
         return f"{prefix}_{index}" if types[index][1] == dtype else f"op_cast<{C_TYPES[dtype]}>({prefix}_{index})"
 
-    for index, ((name, operands, detail), (common, result)) in enumerate(zip(formula.instructions, types, strict=True)):
-        if name != "const":
-            inputs = [operand(i, BOOL if (name, at) == ("select", 0) else common) for at, i in enumerate(operands)]
-            call = args[detail][0] if name == "arg" else f"op_{name}<{C_TYPES[common]}>({', '.join(inputs)})"
-            lines.append(f"const {C_TYPES[result]} {prefix}_{index} = {call};")
+    for index, (instruction, (common, result)) in enumerate(zip(formula.instructions, types, strict=True)):
+        match instruction:
+            case Argument(position):
+                value = args[position][0]
+            case Cast(source, dtype):
+                value = operand(source, dtype)
+            case Call(op, operands):
+                inputs = [operand(i, BOOL if (op, at) == (Op.SELECT, 0) else common) for at, i in enumerate(operands)]
+                value = f"op_{op.name.lower()}<{C_TYPES[common]}>({', '.join(inputs)})"
+            case Constant():
+                continue
+        lines.append(f"const {C_TYPES[result]} {prefix}_{index} = {value};")
     return lines, [f"{prefix}_{index}" for index in formula.results]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backend import Shape
 from ..formula import IDENTITY, Formula
+from ..instructions import Argument, Cast
 from .device import Device
 from .driver import DeviceArray
 from .formulas import emit
@@ -97,8 +98,6 @@ _result_dtypes = lru_cache(maxsize=1024)(Formula.result_dtypes)
 def apply_formula(device: Device, formula: Formula, operands: Sequence[DeviceArray], shape: Shape) -> list[DeviceArray]:
     results = [device.empty(shape, dtype) for dtype in _result_dtypes(formula, tuple([x.dtype for x in operands]))]
     run(device, formula, [whole(x, len(shape)) for x in operands], [whole(y, len(shape)) for y in results], shape)
-    if [each.name for each in formula.instructions] == ["arg", "cast"] and np.can_cast(
-        operands[0].dtype, results[0].dtype
-    ):
+    if list(map(type, formula.instructions)) == [Argument, Cast] and np.can_cast(operands[0].dtype, results[0].dtype):
         results[0].bounds = operands[0].bounds  # int32 ids become int64 before they are checked
     return results

@@ -5,7 +5,6 @@ from collections import Counter
 
 from seqkit_kernels.program import Access, Apply, Expression, Home, Load, Lookup, Statement, Zero, reads, walk
 
-from ..sizes import arithmetic
 from .draft import Draft, Work, placement, restrided, substituted, with_reads
 
 _LEAST_ELEMENTS = 128
@@ -38,7 +37,7 @@ def _is_cheap(draft: Draft, statement: Statement) -> bool:
         and draft.arrays[statement.target.array].home is Home.SCRATCH
         and statement.reduction is None
         and all(isinstance(part, Apply | Load | Zero) for part in parts)
-        and sum(arithmetic(part.formula) for part in parts if isinstance(part, Apply)) <= _MOST_OPERATIONS
+        and sum(part.formula.cost for part in parts if isinstance(part, Apply)) <= _MOST_OPERATIONS
         and len(whole) <= 1
     )
 

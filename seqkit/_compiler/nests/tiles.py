@@ -7,6 +7,7 @@ A backward loop may sum over one, as Mamba's does for B and C: each tile then ex
 from typing import NamedTuple
 
 from seqkit_kernels.formula import Formula
+from seqkit_kernels.instructions import Argument, Call, Cast, Constant, Op
 from seqkit_kernels.program import Access, Apply, Expression, Home, Load, Statement, Zero, reads, walk
 
 from ..._core.lowering import row_major
@@ -123,21 +124,28 @@ def _is_linear(value: Expression, partial: set[int]) -> bool:
 
 def _is_linear_in(formula: Formula, arguments: set[int]) -> bool:
     linear: list[bool] = []
-    for name, operands, detail in formula.instructions:
-        pattern = [linear[each] for each in operands]
-        zeros = [formula.instructions[each] == ("const", (), 0) for each in operands]
-        allowed = {
-            "add": all(pattern),
-            "sub": all(pattern),
-            "neg": True,
-            "cast": name == "cast" and detail.kind == "f",
-            "mul": sum(pattern) == 1,
-            "div": pattern == [True, False],
-            "select": pattern[:1] == [False] and all(a or b for a, b in zip(pattern[1:], zeros[1:], strict=True)),
-        }
-        if any(pattern) and not allowed.get(name):
-            return False
-        linear.append(any(pattern) or (name == "arg" and detail in arguments))
+    for instruction in formula.instructions:
+        match instruction:
+            case Call(op, operands):
+                depends = [linear[each] for each in operands]
+                additive = [linear[each] or formula.instructions[each] == Constant(0) for each in operands]
+                keeps = {
+                    Op.ADD: all(additive),
+                    Op.SUB: all(additive),
+                    Op.NEG: True,
+                    Op.MUL: sum(depends) == 1,
+                    Op.DIV: not depends[-1],
+                    Op.SELECT: not depends[0] and all(additive[1:]),
+                }
+                if any(depends) and not keeps.get(op):
+                    return False
+                linear.append(any(depends))
+            case Cast(operand, dtype):
+                if linear[operand] and dtype.kind != "f":
+                    return False
+                linear.append(linear[operand])
+            case _:
+                linear.append(isinstance(instruction, Argument) and instruction.position in arguments)
     return linear[formula.results[0]]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...formula import BOOL, COMBINE, Formula
+from ...instructions import Argument, Call, Cast, Constant, Op
 from . import elementary, gaussian, trigonometry
 from .code import Code, Lanes
 from .values import Val
@@ -45,34 +46,33 @@ def _shift(x: Val, count: Val, left: bool) -> Val:
     return fits.choose(x << count, 0) if left else fits.choose(x >> count, (x >> last) >> 1)
 
 
-_RULES: dict[str, Callable[..., Val]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", "lt", "le")},
-    "div": operator.truediv,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.invert,
-    "eq": Val.equals,
-    "ne": Val.differs,
-    "select": Val.choose,
-    "abs": _absolute,
-    "pow": _power,
-    "cast": lambda x: x,
-    "cast_like": lambda x, model: x,
-    "sqrt": lambda x: x.call("sqrt"),
-    "floordiv": lambda a, b: _divmod(a, b)[0],
-    "mod": lambda a, b: _divmod(a, b)[1],
-    "shl": lambda x, count: _shift(x, count, left=True),
-    "shr": lambda x, count: _shift(x, count, left=False),
-    "max": lambda a, b: b.differs(b).choose(b, a.at_least(b)),
-    "min": lambda a, b: b.differs(b).choose(b, a.at_most(b)),
+_RULES: dict[Op, Callable[..., Val]] = {
+    **{op: getattr(operator, op.name.lower()) for op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.XOR, Op.LT, Op.LE)},
+    Op.DIV: operator.truediv,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.NOT: operator.invert,
+    Op.EQ: Val.equals,
+    Op.NE: Val.differs,
+    Op.SELECT: Val.choose,
+    Op.ABS: _absolute,
+    Op.POW: _power,
+    Op.CAST_LIKE: lambda x, model: x,
+    Op.SQRT: lambda x: x.call("sqrt"),
+    Op.FLOORDIV: lambda a, b: _divmod(a, b)[0],
+    Op.MOD: lambda a, b: _divmod(a, b)[1],
+    Op.SHL: lambda x, count: _shift(x, count, left=True),
+    Op.SHR: lambda x, count: _shift(x, count, left=False),
+    Op.MAX: lambda a, b: b.differs(b).choose(b, a.at_least(b)),
+    Op.MIN: lambda a, b: b.differs(b).choose(b, a.at_most(b)),
 }
-_ELEMENTARY: dict[str, Callable[..., Val]] = {
-    "fma": Code.fma,
-    **{name: getattr(elementary, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid")},
-    "sin": trigonometry.sin,
-    "cos": trigonometry.cos,
-    "erf": gaussian.erf,
-    "normal_cdf": gaussian.normal_cdf,
+_ELEMENTARY: dict[Op, Callable[..., Val]] = {
+    Op.FMA: Code.fma,
+    **{op: getattr(elementary, op.name.lower()) for op in (Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.TANH, Op.SIGMOID)},
+    Op.SIN: trigonometry.sin,
+    Op.COS: trigonometry.cos,
+    Op.ERF: gaussian.erf,
+    Op.NORMAL_CDF: gaussian.normal_cdf,
 }
 
 
@@ -81,17 +81,20 @@ def emit(code: Code, formula: Formula, args: Sequence[Val]) -> list[Val]:
     values: dict[int, Val] = {}
 
     def operand(index: int, dtype: np.dtype) -> Val:
-        if index in values:
-            return values[index].cast(dtype)
-        return code.constant(formula.instructions[index].detail, dtype, args[0].lanes)
+        if isinstance(known := formula.instructions[index], Constant):
+            return code.constant(known.number, dtype, args[0].lanes)
+        return values[index].cast(dtype)
 
     types = formula.types(tuple(arg.dtype for arg in args))
-    for index, ((name, operands, detail), (common, _)) in enumerate(zip(formula.instructions, types, strict=True)):
-        inputs = [operand(i, BOOL if (name, at) == ("select", 0) else common) for at, i in enumerate(operands)]
-        if name == "arg":
-            values[index] = args[detail]
-        elif name != "const":
-            values[index] = _ELEMENTARY[name](code, *inputs) if name in _ELEMENTARY else _RULES[name](*inputs)
+    for index, (instruction, (common, _)) in enumerate(zip(formula.instructions, types, strict=True)):
+        match instruction:
+            case Argument(position):
+                values[index] = args[position]
+            case Cast(source, dtype):
+                values[index] = operand(source, dtype)
+            case Call(op, operands):
+                inputs = [operand(i, BOOL if (op, at) == (Op.SELECT, 0) else common) for at, i in enumerate(operands)]
+                values[index] = _ELEMENTARY[op](code, *inputs) if op in _ELEMENTARY else _RULES[op](*inputs)
     return [values[index] for index in formula.results]
 
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...formula import COMBINE, FLOAT32
+from ...instructions import COSTLY
 from ...program import (
     RUN,
     Access,
@@ -42,7 +43,6 @@ from . import vectors
 from .frame import Frame
 from .layout import PARTIAL_BYTES, row_bytes
 
-_LIGHT = {"arg", "const", "add", "sub", "mul", "fma", "neg", "abs", "max", "min", "cast", "select", "lt", "le", "eq"}
 _LONG = 16  # vectors of a sum along the lanes, from which it runs as two chains
 _NEAR_ROW = 2048  # bytes of a step's row that are worth prefetching all at once
 
@@ -102,11 +102,11 @@ class NestCode:
         """The pieces in a block, and the vectors in a piece. A long formula wants its chains of dependent operations
         interleaved, so it takes one wide piece; a short one takes as many pieces as there are registers for."""
         parts = [part for statement in self.nest.statements for part in walk(statement.value)]
-        names = {each.name for part in parts if isinstance(part, Apply) for each in part.formula.instructions}
+        costly = any(isinstance(part, Apply) and not COSTLY.isdisjoint(part.formula.ops) for part in parts)
         accesses = reads(self.nest) + writes(self.nest)
         if any(access.strides[-1] not in (0, 1) for access in accesses):
             return (self.chains if self.across else 1), 1
-        if self.inner is None or not names <= _LIGHT:
+        if self.inner is None or costly:
             return 1, 2 if self.inner is None or len(self.along) > 2 else 4
         held = len(self.along) + sum(self.last in self.varies(each) for each in self.hoisted)
         held *= max(self.arrays[access.array].dtype.itemsize for access in accesses) // 8 + 1
