@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...formula import COMBINE, FLOAT32
+from ...instructions import COSTLY
 from ...program import (
     RUN,
     Access,
@@ -42,14 +43,13 @@ from . import vectors
 from .frame import Frame
 from .layout import PARTIAL_BYTES, row_bytes
 
-_LIGHT = {"arg", "const", "add", "sub", "mul", "fma", "neg", "abs", "max", "min", "cast", "select", "lt", "le", "eq"}
 _LONG = 16  # vectors of a sum along the lanes, from which it runs as two chains
 _NEAR_ROW = 2048  # bytes of a step's row that are worth prefetching all at once
 
 
 class _Piece(NamedTuple):
     offset: int  # from the block's first column
-    count: int
+    size: int
 
 
 class NestCode:
@@ -102,11 +102,11 @@ class NestCode:
         """The pieces in a block, and the vectors in a piece. A long formula wants its chains of dependent operations
         interleaved, so it takes one wide piece; a short one takes as many pieces as there are registers for."""
         parts = [part for statement in self.nest.statements for part in walk(statement.value)]
-        names = {each.name for part in parts if isinstance(part, Apply) for each in part.formula.instructions}
+        costly = any(isinstance(part, Apply) and not COSTLY.isdisjoint(part.formula.ops) for part in parts)
         accesses = reads(self.nest) + writes(self.nest)
         if any(access.strides[-1] not in (0, 1) for access in accesses):
             return (self.chains if self.across else 1), 1
-        if self.inner is None or not names <= _LIGHT:
+        if self.inner is None or costly:
             return 1, 2 if self.inner is None or len(self.along) > 2 else 4
         held = len(self.along) + sum(self.last in self.varies(each) for each in self.hoisted)
         held *= max(self.arrays[access.array].dtype.itemsize for access in accesses) // 8 + 1
@@ -151,7 +151,7 @@ class NestCode:
         for value in self.hoisted:
             for piece in pieces:
                 self._vector(value, piece)
-        totals = {(s, piece): code.variable(self._neutral(s, piece.count)) for s in self.along for piece in pieces}
+        totals = {(s, piece): code.variable(self._neutral(s, piece.size)) for s in self.along for piece in pieces}
         with code.range(0, self.nest.sizes[self.inner]) as self.index[self.inner]:
             self._point(pieces, totals, first)
         for (statement, piece), total in totals.items():
@@ -186,7 +186,7 @@ class NestCode:
 
     def _vector(self, value: Expression, piece: _Piece) -> Val:
         result = self._value(value, piece)
-        return result if result.lanes else result.splat(vectors.lanes_for(piece.count))
+        return result if result.lanes else result.splat(vectors.lanes_for(piece.size))
 
     def _value(self, value: Expression, piece: _Piece) -> Val:
         """A scalar, if it is the same in all lanes."""
@@ -231,7 +231,7 @@ class NestCode:
     def _load(self, access: Access, piece: _Piece, row: Val | None = None) -> Val:
         address, index = self.frame.address(access, row), self._element(access, piece.offset)
         self._prefetch_columns(access, piece)
-        return vectors.load(self.code, address, index, self.arrays[access.array].dtype, piece.count, access.strides[-1])
+        return vectors.load(self.code, address, index, self.arrays[access.array].dtype, piece.size, access.strides[-1])
 
     def _store(self, value: Val, access: Access, piece: _Piece) -> None:
         vectors.store(
@@ -249,7 +249,7 @@ class NestCode:
     def _prefetch_columns(self, access: Access, piece: _Piece) -> None:
         if self.inner is None and access.strides[-1] == 1 and (address := self._next_row(access)):
             size = self.arrays[access.array].dtype.itemsize
-            for offset in range(0, piece.count * size, 64):
+            for offset in range(0, piece.size * size, 64):
                 self.code.prefetch(address, self._element(access, piece.offset) * size + offset)
 
     def _prefetch_rows(self) -> None:
@@ -281,13 +281,13 @@ class NestCode:
         old, terms = self._load(statement.target, piece), self._terms(statement, piece)
         if kind in ("first", "last"):
             return terms[0] if kind == "last" else starting.choose(terms[0], old)
-        return self._combined(statement, starting.choose(self._neutral(statement, piece.count), old), terms)
+        return self._combined(statement, starting.choose(self._neutral(statement, piece.size), old), terms)
 
     def _add_to_partials(self, statement: Statement, piece: _Piece, chains: list[Val]) -> None:
         """Vector i of the last axis goes to chain `i % chains`, however the axis is cut into blocks."""
         assert statement.reduction is not None
         terms, filler = self._terms(statement, piece), vectors.neutral(statement.reduction.kind, self._dtype(statement))
-        for first in range(0, piece.count, self.lanes):
+        for first in range(0, piece.size, self.lanes):
             chain = (piece.offset + first) // self.lanes % self.chains
             parts = [vectors.part(term, first, self.lanes, filler) for term in terms]
             chains[chain] = self._combined(statement, chains[chain], parts)
