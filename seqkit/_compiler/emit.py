@@ -97,8 +97,11 @@ class Emitter:
         return y
 
     def _factors_of(self, x: View) -> list[View]:
-        """Two views whose product is `x`, if it is the whole of a product; else none."""
+        """Two views whose product is `x`, if it is the whole of a product with no axes merged; else none. Whether
+        factors can merge theirs depends on how they lie, which a replay need not share with its forward loop."""
         if x.array not in self._factors or not x.is_contiguous or math.prod(x.shape) != self.draft.arrays[x.array].size:
+            return []
+        if not set(row_major(self._factors[x.array][0].shape)) <= {0, *x.strides}:
             return []
         a, b = (factor.reshaped(x.shape) for factor in self._factors[x.array])
         return [a, b] if a and b else []

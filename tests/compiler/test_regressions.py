@@ -67,3 +67,24 @@ def test_backward_finds_the_largest_row_of_sums_that_it_would_put_other_lanes_on
         return rnn.final(h)
 
     assert_gradients_as_written(run, normal(rng, 5, 16, 16, lengths=[2, 3]), normal(rng, 7, 16, 16, lengths=[3, 4]))
+
+
+def test_a_replay_rounds_as_the_forward_loop_did_though_a_factor_was_saved_in_another_order(rng):
+    """So the gradients are the same bits wherever a run was resumed, which moves its checkpoints."""
+    k, v = rng.standard_normal((6, 4, 8)).astype("float32"), rng.standard_normal((6, 16)).astype("float32")
+
+    def gradients(*pieces):
+        state, inputs, loss = sk.LoDTensor(np.ones((1, 32, 16), "float32"), requires_grad=True), [], 0
+        for rows in pieces:
+            inputs.append(values := sk.LoDTensor(v[rows], [len(v[rows])], requires_grad=True))
+            with (rnn := sk.DynamicRNN()).block():
+                old, value = rnn.memory(init=state), rnn.step_input(values)
+                key = ops.tanh(rnn.step_input(sk.LoDTensor(k[rows], [len(k[rows])]))).mT
+                new = old + ops.reshape(key[..., None] * value[:, None, None], [-1, 32, 16])
+                rnn.update_memory(old, new)
+                rnn.output(ops.sum(new * value[:, None], 2))
+            state, loss = rnn.final(old), loss + ops.sum(rnn())
+        loss.backward()
+        return np.concatenate([x.grad.numpy() for x in inputs])
+
+    np.testing.assert_array_equal(gradients(slice(3), slice(3, 6)), gradients(slice(6)))
