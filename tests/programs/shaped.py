@@ -20,6 +20,7 @@ TILED_TWICE = [(2, 66, 64), (2, 17, 256), (2, 2, 65, 64)]
 LONG_SUMS = [(3, 1030), (2, 2, 1025), (35, 33)]
 MOVES = ["scaled", "outer", "corrected"] * 3 + ["pointwise", "normalised", "moved", "regrouped"] * 2
 MOVES += ["mapped", "mapped", "combined", "combined", "softened", "turned", "with_own_gradient", "masked", "masked"]
+MOVES += ["latched", "widened"]
 _MOST_ELEMENTS = 20_000  # of a product's terms
 _MOST_WORK = 120_000  # elements of state, over all steps of all sequences but the first
 
@@ -37,11 +38,13 @@ class ShapedWriter(Writer):
         for _ in range(self.pick([1, 2, 0, 1, 4])):
             length = self.pick([1, 0, 2, 3, 5, self.pick([16, 17, self.lengths[0]])])
             self.lengths.append(length if (sum(self.lengths[1:]) + length) * state <= _MOST_WORK else 1)
-        self.lengths = self.shuffled(self.lengths)
-        self.runs["d"] = self.some_lengths(len(self.lengths), 3)
+        many = state <= 600 and self.chance(5)  # more than advance together
+        self.lengths = self.some_lengths(101, 2) if many else self.shuffled(self.lengths)
+        self.runs = {"d": self.some_lengths(len(self.lengths), 3), "a": self.some_lengths(sum(self.lengths), 3)}
         self.block, self.generating = Block("rnn"), self.chance(10)
         self.moves = MOVES + ["weighted"] * 20 * (sizes in HEADED)
         self.attending = state < 1200 and self.chance(20)
+        self.run, self.latches = "d" if self.generating else self.pick("dda"), {}
 
     def shuffled(self, items):
         left = list(items)
@@ -77,12 +80,12 @@ class ShapedWriter(Writer):
 
     # Operands
 
-    def given(self, shape, run="", static=False):
+    def given(self, shape, run="", static=False, kind="f"):
         """A new step input or static input."""
-        static = static or run or self.generating
-        levels = [self.runs[run]] if run else [] if static else [self.lengths]
-        source = self.tensor((sum(levels[0]) if levels else len(self.lengths), *shape), "f", levels, shared=False)
-        x = self.declare("c" if static else "s", "f", shape, run)
+        static = run == "d" if run else static or self.generating
+        levels = ([] if static else [self.lengths]) + ([self.runs[run]] if run else [])
+        source = self.tensor((sum(levels[-1]) if levels else len(self.lengths), *shape), kind, levels, shared=False)
+        x = self.declare("c" if static else "s", kind, shape, run)
         (self.block.statics if static else self.block.steps)[x] = source
         return x
 
@@ -91,12 +94,21 @@ class ShapedWriter(Writer):
         known = [x for x, axes in self.letters.items() if sorted(axes) == sorted(letters) and x.run == run]
         if known and self.chance(45):
             return self.pick(known[-9:])
-        shape, way = self.shape(letters), self.pick(["whole"] * 5 + ["flat", "flat", "part", "projected", "static"])
+        shape, way = (
+            self.shape(letters),
+            self.pick(["whole"] * 5 + ["flat", "flat", "part", "projected", "static", "ids"]),
+        )
         size = math.prod(shape)
         if way in ("whole", "static"):
             x = self.given(shape, run, static=way == "static")
         elif way == "flat":
             x = self.given((size,), run)
+        elif way == "ids":
+            ids = self.given((1,), run, kind="i")
+            if self.block.memories and self.chance(50):  # so that the lookup stays in the loop
+                first = self.let("{}[:, :1]", self.flat(self.on_run(next(iter(self.block.memories)), run)))
+                ids = self.let("{} + {}", ids, self.let("{} > 0.1", first))
+            x = self.let("ops.embedding({} % 5, {})", ids, self.tensor((5, size)))
         elif way == "part":
             wider, chosen = self.pick([(size + 3, "3:"), (2 * size, "1::2"), (size + 1, ":0:-1")])
             x = self.let("{}[:, {}]", self.given((wider,), run), chosen)
@@ -306,14 +318,14 @@ class ShapedWriter(Writer):
         return self.like(x, self.pick(forms), x)
 
     def attended(self, x):
-        y = self.scaled(self.named(self.on_run(x, "d"), self.letters[x])) if not x.run else x
+        y = self.scaled(self.named(self.on_run(x, self.run), self.letters[x])) if not x.run else x
         if self.chance(50):
             size = math.prod(y.shape)
             form = "ops.reshape(ops.sequence_conv({}, {}, padding_start=-1), {})"
             y = self.like(y, form, self.flat(y), self.tensor((3 * size, size)), [-1, *y.shape]) if size < 130 else y
         scores = self.aligned(self.without(y, self.subset(self.mixable(y))), self.letters[y])
         if self.chance(25):
-            top = self.on_run(self.let("ops.sequence_pool({}, 'max')", scores, run=""), "d")
+            top = self.on_run(self.let("ops.sequence_pool({}, 'max')", scores, run=""), self.run)
             y = self.like(y, "ops.where({}, {}, {})", self.let("{} > {}", top, scores), y, top)
         else:
             y = self.like(y, "{} * ops.sequence_softmax({})", y, scores)
@@ -322,6 +334,17 @@ class ShapedWriter(Writer):
             if x.run
             else self.named(self.let("ops.sequence_pool({}, {})", y, self.pick(POOLS), run=""), self.letters[y])
         )
+
+    def latched(self, x):
+        """Through a boolean memory."""
+        if x.run:
+            return self.masked(x)
+        memory = self.declare("m", "b", x.shape)
+        self.latches[memory] = self.tensor((len(self.lengths), *x.shape), "b", shared=False), self.let("{} > 0.1", x)
+        return self.like(x, "ops.where({}, {}, {})", memory, x, self.against(x))
+
+    def widened(self, x):
+        return self.like(x, "ops.tanh({}.astype('float64')).astype('{}')", x, self.dtype)
 
     # The block
 
@@ -355,12 +378,11 @@ class ShapedWriter(Writer):
         return self.pick([self.pointwise, self.scaled])(y) if self.letters[y] and self.chance(30) else y
 
     def program(self):
-        block, runs = self.block, ["", "d"] if self.attending else [""]
-        self.operand(self.subset(self.axes, whole=0))
-        if not block.steps and not self.generating:
-            self.given((1,))
+        block, runs = self.block, ["", "d"] if self.attending and self.run == "d" else [""]
+        first = self.subset(self.axes, whole=0)
+        self.named(self.given(self.shape(first)), first)
         if self.attending:
-            self.operand(self.subset(self.axes, whole=0), "d")
+            self.operand(self.subset(self.axes, whole=0), self.run)
         memories = [self.memory(self.axes, self.pick(runs))]
         for _ in range(self.pick([0, 0, 0, 1, 1, 2])):
             letters = self.axes if self.chance(50) else "".join({*self.kept, *self.subset(self.axes)})
@@ -368,7 +390,8 @@ class ShapedWriter(Writer):
         updates = [self.updated(x) for x in memories]
         if len(updates) > 1 and updates[0][1:] == updates[1][1:] and self.chance(35):
             updates[:2] = updates[1::-1]
-        block.updates = [x.name for x in updates]
+        block.updates = [x.name for x in updates] + [new.name for _, new in self.latches.values()]
+        block.memories |= {x: init for x, (init, _) in self.latches.items()}
         sources = updates * 3 + memories + [x for x, axes in self.letters.items() if axes and x.name[0] == "v"][-3:]
         block.outputs = [self.read_out(self.pick(sources)) for _ in range(self.pick([1, 1, 1, 2, 0]))]
         if self.generating:
