@@ -25,7 +25,7 @@ from seqkit_kernels import formula
 
 COUNT, SEED = int(os.environ.get("SEQKIT_PROGRAMS", 0)), int(os.environ.get("SEQKIT_PROGRAMS_SEED", 0))
 KINDS = {"general": programs(), "shaped": shaped_programs()}
-BATCHES = {"general": range(6), "shaped": range(3)}  # if a strategy loses a feature, move these until it is back
+BATCHES = {"general": range(10, 16), "shaped": range(2, 5)}  # if a strategy loses a feature, move these until it is back
 FEATURES = {
     "filled, integer and several memories": [r"value=0\.5", r"(x\d+): int64.*init=\1\)", r"y\d = rnn.final.*rnn.final"],
     "memories that stay or swap": [r"update_memory\((m\d+), \1\)", r"update_memory\((m\d+), (?!\1\))m"],
