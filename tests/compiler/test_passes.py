@@ -65,6 +65,17 @@ def test_a_replay_is_only_the_update():
     assert phase(delta_block(), "replay", "Backward").count("for ") == 1
 
 
+def fast_weights(A, h, x):
+    A = 0.9 * A + h[..., None] * h[:, None]
+    return A, ops.einsum("bij,bj->bi", A, x)
+
+
+@pytest.mark.parametrize("make", [delta_block, lambda: block(fast_weights, (64, 64), (64,), (64,))])
+def test_all_of_a_backward_step_walks_a_state_the_same_way(make):
+    text = phase(make(), "step", "Backward")
+    assert "[64i + j]" in text and "[i + 64j]" not in text
+
+
 def test_a_program_does_not_grow_with_its_state():
     assert len({phase(delta_block(heads, size)).count("\n") for heads, size in ((4, 48), (64, 64), (2, 512))}) == 1
 

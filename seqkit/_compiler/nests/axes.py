@@ -60,14 +60,18 @@ class Axis(NamedTuple):
 
 
 class Classes:
-    """Axes that some access lines up. With `across_steps`, a memory's axes are also those of its update."""
+    """Axes that some access lines up.
 
-    def __init__(self, draft: Draft, across_steps: bool) -> None:
+    `for_layout` leaves out two links, which would make one class of both axes of a matrix, as in an HMM or in `h h^T`:
+    that from a memory's update to the memory, and those through vectors, which have only one layout anyway.
+    """
+
+    def __init__(self, draft: Draft, for_layout: bool = False) -> None:
         self._parents: dict[Axis, Axis] = {}
-        own = draft.own_arrays()
+        own = {number for number in draft.own_arrays() if len(draft.arrays[number].shape) > for_layout}
         for index, (phase, statement) in enumerate(draft.statements()):
             is_update = phase == "step" and statement.target.array in draft.memories
-            for access in accesses(statement)[is_update and not across_steps :]:
+            for access in accesses(statement)[is_update and for_layout :]:
                 place = access.array in own and placement(access, statement.sizes, draft.arrays[access.array].shape)
                 for loop, axis in place.lined_up.items() if place else ():
                     self._parents[self.of_loop(index, loop)] = self.of_array(access.array, axis)

@@ -17,7 +17,7 @@ _TURN = 1  # for starting the loop over the lanes
 
 
 def choose_lanes(draft: Draft, lanes: int) -> None:
-    classes, statements, fixed = Classes(draft, across_steps=False), list(draft.statements()), _fixed_arrays(draft)
+    classes, statements, fixed = Classes(draft, for_layout=True), list(draft.statements()), _fixed_arrays(draft)
 
     def cost(phase: str, statement: Statement, loop: int) -> float:
         """For each vector's worth of elements."""
@@ -40,9 +40,10 @@ def choose_lanes(draft: Draft, lanes: int) -> None:
     def ordered(index: int, statement: Statement) -> Statement:
         axes = [classes.of_loop(index, loop) for loop in range(len(statement.sizes))]
 
-        def badness(loop: int) -> tuple[float, float, int]:
-            own = cost(statements[index][0], statement, loop)
-            return totals[axes[loop]] / weights[axes[loop]] if axes[loop] in ranks else own, own, -loop
+        def badness(loop: int) -> tuple[float, ...]:
+            """Between equally good classes, all statements must choose the same."""
+            own, axis = cost(statements[index][0], statement, loop), axes[loop]
+            return totals[axis] / weights[axis] if axis in ranks else own, -ranks.get(axis, 0), own, -loop
 
         barred = statement.reduction.axis if statement.reduction and statement.target.array in draft.in_order else None
         last = min((loop for loop in range(len(axes)) if loop != barred), key=badness, default=None)

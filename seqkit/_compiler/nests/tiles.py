@@ -31,7 +31,7 @@ def tile(draft: Draft, partial_sums: bool) -> None:
         return
     while True:
         largest = max(draft.memories, key=lambda number: draft.arrays[number].size)
-        state, classes = draft.arrays[largest], Classes(draft, across_steps=True)
+        state, classes = draft.arrays[largest], Classes(draft)
         if state.size <= (_LARGEST if draft.tiles else _LEAST):
             return
         options = []
