@@ -1,49 +1,59 @@
 """Decide where each value lies and in which order, so that lanes read neighbours and nothing is stored twice."""
 
 import math
+from functools import partial
 
+from seqkit_kernels.backend import Shape
 from seqkit_kernels.program import Access, Array, Expression, Home, Load, Lookup, Product, Statement, Traits
 
 from ..._core.lowering import row_major
 from .draft import Draft, Work, accesses, placement, restrided, substituted, weight, with_accesses
 
-_LARGEST_COPY = 1 << 16  # elements of a weight that each task may keep in an order of its own
+_LARGEST_COPY = 1 << 16  # elements that each task may keep in an order of its own
+_LEAST_USES = 4
 
 
 def arrange(draft: Draft, traits: Traits) -> None:
-    _copy_strided_inputs(draft)
     _order_axes(draft)
+    for phase in ("replay", "step"):
+        _Turner(draft, phase).run()
     if not draft.tiles:
         _write_outputs_in_place(draft, traits)
 
 
-def _copy_strided_inputs(draft: Draft) -> None:
-    """What stays the same from step to step, but lies across the lanes, is turned once at the start."""
-    copies: dict[tuple[Access, tuple[int, ...]], int] = {}
-    starts: list[Work] = []
+class _Turner:
+    """Copies what lies across a statement's lanes into the statement's own order, if it is read often enough: once at
+    the start if it is the same at every step, or else just before, as for one side of a product of two matrices."""
 
-    def turned(statement: Statement, load: Access) -> Access:
-        array, moving = draft.arrays[load.array], [loop for loop, stride in enumerate(load.strides) if stride]
+    def __init__(self, draft: Draft, phase: str) -> None:
+        self._draft, self._phase = draft, phase
+        self._listed: list[Work] = []
+        self._copies: dict[tuple[Access, Shape], int] = {}
+
+    def run(self) -> None:
+        for work in self._draft.phases[self._phase]:
+            if isinstance(work, Statement):
+                work = work._replace(value=substituted(work.value, partial(self._turned, work)))
+            self._listed.append(work)
+        self._draft.phases[self._phase] = self._listed
+
+    def _turned(self, statement: Statement, load: Load | Lookup) -> Expression:
+        access, array = load.access, self._draft.arrays[load.access.array]
+        moving = [loop for loop, stride in enumerate(access.strides) if stride]
         shape = tuple(statement.sizes[loop] for loop in moving)
-        constant = array.home in (Home.SHARED, Home.SEQUENCE) and array.run is None
-        if not constant or load.strides[-1] in (0, 1) or math.prod(shape) > _LARGEST_COPY:
+        if isinstance(load, Lookup) or access.strides[-1] in (0, 1) or array.run is not None:
             return load
-        source = load._replace(strides=tuple(load.strides[loop] for loop in moving))
-        if (source, shape) not in copies:
-            copies[source, shape] = draft.add(Array(Home.STATE, shape, array.dtype))
-            starts.append(Statement(shape, None, Access(copies[source, shape], 0, row_major(shape)), Load(source)))
+        constant = array.home in (Home.SHARED, Home.SEQUENCE)
+        reused = math.prod(statement.sizes) >= _LEAST_USES * math.prod(shape)
+        if not (constant or reused) or math.prod(shape) > _LARGEST_COPY:
+            return load
+        source = access._replace(strides=tuple(access.strides[loop] for loop in moving))
+        if (copy := self._copies.get((source, shape))) is None:
+            home, listed = (Home.STATE, self._draft.phases["start"]) if constant else (Home.SCRATCH, self._listed)
+            copy = self._copies[source, shape] = self._draft.add(Array(home, shape, array.dtype))
+            listed.append(Statement(shape, None, Access(copy, 0, row_major(shape)), Load(source)))
         strides = dict(zip(moving, row_major(shape), strict=True))
-        return Access(copies[source, shape], 0, tuple(strides.get(loop, 0) for loop in range(len(load.strides))))
-
-    def rewritten(statement: Statement) -> Statement:
-        def load(each: Load | Lookup) -> Expression:
-            return Load(turned(statement, each.access)) if isinstance(each, Load) else each
-
-        return statement._replace(value=substituted(statement.value, load))
-
-    for phase in ("replay", "step"):
-        draft.phases[phase] = [rewritten(each) if isinstance(each, Statement) else each for each in draft.phases[phase]]
-    draft.phases["start"] += starts
+        return Load(Access(copy, 0, tuple(strides.get(loop, 0) for loop in range(len(access.strides)))))
 
 
 def _order_axes(draft: Draft) -> None:
