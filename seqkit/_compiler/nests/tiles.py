@@ -4,11 +4,12 @@ Tiles follow from shapes alone. A forward loop is cut only along axes that nothi
 A backward loop may sum over one, as Mamba's does for B and C: each tile then exports its part, for the caller to add.
 """
 
+import math
 from typing import NamedTuple
 
 from seqkit_kernels.formula import Formula
 from seqkit_kernels.instructions import Argument, Call, Cast, Constant, Op
-from seqkit_kernels.program import Access, Apply, Expression, Home, Load, Statement, Zero, reads, walk
+from seqkit_kernels.program import SPAN, Access, Apply, Expression, Home, Load, Statement, Zero, reads, walk
 
 from ..._core.lowering import row_major
 from .axes import Axis, Classes
@@ -22,7 +23,8 @@ _LANES = 32  # of an axis that has to carry the lanes, because little else is le
 
 class _Cut(NamedTuple):
     axis: Axis
-    size: int
+    size: int  # of a tile
+    count: int
     partial: set[int]  # arrays of which each tile has a part of the sum
 
 
@@ -34,25 +36,33 @@ def tile(draft: Draft, partial_sums: bool) -> None:
         state, classes = draft.arrays[largest], Classes(draft)
         if state.size <= (_LARGEST if draft.tiles else _LEAST):
             return
-        options = []
-        for number, size in enumerate(state.shape):
-            each = _tile_size(size, state.size // size, _LARGEST if draft.tiles else _TILE)
-            partial = (
-                _partial_arrays(draft, classes, axis := classes.of_array(largest, number)) if each < size else None
-            )
-            if partial is not None and (partial_sums or not partial):
-                exported = sum(draft.arrays[n].size for n in partial if draft.arrays[n].home.is_buffer)
-                options.append((exported * size // each, number, each, axis, partial))
-        if not options:
+        if (cut := _best_cut(draft, classes, largest, partial_sums)) is None:
             return
-        _, number, each, axis, partial = min(options, key=lambda option: option[:2])
-        _apply(draft, classes, _Cut(axis, each, partial), state.shape[number] // each)
+        _apply(draft, classes, cut)
 
 
-def _tile_size(size: int, rest: int, wanted: int) -> int:
+def _best_cut(draft: Draft, classes: Classes, memory: int, partial_sums: bool) -> _Cut | None:
+    """The one that exports least. The parts of a step's sum may take no more room than its share of a checkpoint."""
+    state, cuts = draft.arrays[memory], list[_Cut]()
+    for number, size in enumerate(state.shape):
+        partial = _partial_arrays(draft, classes, axis := classes.of_array(memory, number))
+        if partial is None or (partial and not partial_sums):
+            continue
+        widest = max((draft.arrays[n].size for n in partial if draft.arrays[n].home is Home.STEP), default=0)
+        least = max(1, SPAN * widest * size // (state.size * math.prod(draft.tiles)))
+        if (each := _tile_size(size, state.size // size, _LARGEST if draft.tiles else _TILE, least)) < size:
+            cuts.append(_Cut(axis, each, size // each, partial))
+
+    def exported(cut: _Cut) -> int:
+        return cut.count * sum(draft.arrays[n].size for n in cut.partial if draft.arrays[n].home.is_buffer)
+
+    return min(cuts, key=exported, default=None)
+
+
+def _tile_size(size: int, rest: int, wanted: int, least: int) -> int:
     """How much of an axis a tile takes, when each index has `rest` elements."""
     divisors = [
-        n for n in range(1, min(size // 2, 4 * wanted) + 1) if size % n == 0 and (rest >= _LEAST or n >= _LANES)
+        n for n in range(least, min(size // 2, 4 * wanted) + 1) if size % n == 0 and (rest >= _LEAST or n >= _LANES)
     ]
     divisors = [n for n in divisors if rest >= _LEAST or n % 16 == 0] or divisors
     enough = [n for n in divisors if n * rest >= wanted]
@@ -149,12 +159,12 @@ def _is_linear_in(formula: Formula, arguments: set[int]) -> bool:
     return linear[formula.results[0]]
 
 
-def _apply(draft: Draft, classes: Classes, cut: _Cut, count: int) -> None:
+def _apply(draft: Draft, classes: Classes, cut: _Cut) -> None:
     old, level = list(draft.arrays), len(draft.tiles)
     kept: dict[int, list[int]] = {}  # for each array that is cut, the strides of its old axes
     for number, array in enumerate(old):
         if array.home.is_buffer and number in cut.partial:
-            draft.arrays[number] = array._replace(shape=(count, *array.shape))
+            draft.arrays[number] = array._replace(shape=(cut.count, *array.shape))
         elif along := _axes_along(draft, classes, cut.axis, number):
             shape = tuple(cut.size if axis in along else size for axis, size in enumerate(array.shape))
             kept[number] = list(row_major(shape))
@@ -181,4 +191,4 @@ def _apply(draft: Draft, classes: Classes, cut: _Cut, count: int) -> None:
         return squeezed(statement._replace(reduction=None) if one_term else statement)
 
     draft.rewrite(tiled)
-    draft.tiles.append(count)
+    draft.tiles.append(cut.count)

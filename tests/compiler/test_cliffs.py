@@ -1,0 +1,67 @@
+"""Sizes and spellings that must cost no more memory, and use no fewer threads, than their neighbours."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import seqkit as sk
+from seqkit import ops
+from seqkit_kernels.cpu import memory
+
+
+def rows(rng, lengths, *shapes):
+    drawn = (rng.standard_normal((sum(lengths), *shape), "f") / shape[-1] for shape in shapes)
+    return [sk.LoDTensor(x, lengths, requires_grad=True) for x in drawn]
+
+
+def block(step, state, inputs, path="auto"):
+    """`step(S, *rows)` gives the next state and an output."""
+    with (rnn := sk.DynamicRNN(path=path)).block():
+        S = rnn.memory(shape=state)
+        new, y = step(S, *map(rnn.step_input, inputs))
+        rnn.update_memory(S, new)
+        rnn.output(y)
+    return rnn
+
+
+def gradients(step, state, inputs, path="auto"):
+    y = block(step, state, inputs, path)()
+    ops.sum(y * y).backward()
+    found = [x.grad.numpy() for x in inputs]
+    for x in inputs:
+        x.grad = None
+    return found
+
+
+def assert_gradients_as_written(step, state, inputs):
+    for got, want in zip(gradients(step, state, inputs), gradients(step, state, inputs, "reference"), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max())
+
+
+def training_peak(step, state, inputs):
+    memory._pool.clear()  # whose blocks would not be counted
+    tracemalloc.start()
+    try:
+        gradients(step, state, inputs)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def states_for_each_step(step, state, shapes, rng):
+    """What a further step adds to training's memory, with the state as its unit."""
+    gradients(step, state, rows(rng, [2], *shapes))
+    short, long = (training_peak(step, state, rows(rng, [steps], *shapes)) for steps in (256, 512))
+    return (long - short) / (256 * 4 * np.prod(state))
+
+
+def delta(S, q, k, v):
+    S = S + k[..., None] * (v - ops.einsum("bk,bkv->bv", k, S))[:, None]
+    return S, ops.einsum("bk,bkv->bv", q, S)
+
+
+@pytest.mark.parametrize("size", [256, 257])
+def test_the_tiles_of_one_wide_head_export_much_less_than_its_state(size, rng):
+    assert_gradients_as_written(delta, (size, size), rows(rng, [19, 2], *[(size,)] * 3))
+    assert states_for_each_step(delta, (size, size), [(size,)] * 3, rng) < 0.3
