@@ -4,6 +4,7 @@ Its memories are the cotangents of the forward memories, and `saving.py` says ho
 shared inputs are left to a tail after the loop, where each weight's is a single product over all steps.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,15 +12,15 @@ from seqkit_kernels.backend import Backend
 from seqkit_kernels.formula import FLOAT32
 
 from .._core.mode import using
-from .._core.op import Saved
-from .._core.tensor import LoDTensor
+from .._core.op import Saved, Spec
+from .._core.tensor import ROWS, LoDTensor
 from .._primitives import dense
 from .._primitives.indexing import ScatterAdd
 from .._primitives.layout import Concat
 from .._primitives.products import MatMul, Outer, OuterAndSum
 from .graph import Block, Node, Replay, Total, Values, inputs_of, needed_for, renumbered, unique
 from .saving import saving
-from .sizes import large_values
+from .sizes import large_values, row_size
 from .trace import Symbol, Trace, numbers
 
 
@@ -87,9 +88,7 @@ def differentiate(block: Block, wanted: Sequence[bool], backend: Backend) -> Bac
             gradient = trace.symbol(block.specs[number])
             totals[gradient._number] = total
         gradients.append(gradient._number if isinstance(gradient, Symbol) else None)
-    body, tail = _split_tail(
-        trace, updates, gradients, totals, tiled=not large_values(block).isdisjoint(block.memories)
-    )
+    body, tail = _split_tail(block, trace, updates, gradients, totals)
     step_gradients = [number for number in gradients[: len(block.steps)] if number is not None]
 
     ours = {number: symbol._number for number, symbol in fed.items()}
@@ -132,10 +131,10 @@ def differentiate(block: Block, wanted: Sequence[bool], backend: Backend) -> Bac
 
 
 def _split_tail(
-    trace: Trace, updates: Sequence[int], gradients: list[int | None], totals: dict[int, Total], tiled: bool
+    block: Block, trace: Trace, updates: Sequence[int], gradients: list[int | None], totals: dict[int, Total]
 ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
     """The nodes that stay in the loop; and those from the first sum across sequences on, or from a product that
-    nothing in the loop needs, such as the one for a step input's gradient. In a loop that may be `tiled`, joining
+    nothing in the loop needs, such as the one for a step input's gradient. In a loop that may be tiled, joining
     gradients waits too, since some may be each tile's own and others sums over all tiles.
 
     A sum of rows is begun in the loop, in a new entry of `totals`, so that its terms are never stored; unless a
@@ -145,8 +144,10 @@ def _split_tail(
     nodes = needed_for(trace.nodes, carried + [number for number in gradients if number is not None])
     stored = set(inputs_of(node for node in nodes if isinstance(node.op, Outer | OuterAndSum)))
     terms = [node.inputs[0] for node in nodes if isinstance(node.op, dense.SumRows) and node.inputs[0] not in stored]
-    ragged = [number for node in nodes for number in node.outputs if trace.specs[number].lod]
-    needed = set(needed_for(nodes, carried + terms + ragged))
+    large = large_values(block)
+    tiled, least = not large.isdisjoint(block.memories), min((row_size(block.specs[n]) for n in large), default=math.inf)
+    bulky = [number for node in nodes for number in node.outputs if _is_bulky(trace.specs[number], least)]
+    needed = set(needed_for(nodes, carried + terms + bulky))
     body: list[Node] = []
     tail: list[Node] = []
     late: set[int] = set()
@@ -166,3 +167,8 @@ def _split_tail(
         else:
             body.append(node)
     return tuple(body), tuple(tail)
+
+
+def _is_bulky(spec: Spec, least: float) -> bool:
+    """Too much to store for every step."""
+    return spec.lod is not None or (spec.shape[:1] == (ROWS,) and row_size(spec) >= least)

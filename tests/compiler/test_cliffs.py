@@ -65,3 +65,13 @@ def delta(S, q, k, v):
 def test_the_tiles_of_one_wide_head_export_much_less_than_its_state(size, rng):
     assert_gradients_as_written(delta, (size, size), rows(rng, [19, 2], *[(size,)] * 3))
     assert states_for_each_step(delta, (size, size), [(size,)] * 3, rng) < 0.3
+
+
+def shifted(S, q, k, v):
+    S = ops.concat([S[:, 1:], (k[..., None] * v[:, None])[:, :1]], 1)
+    return S, ops.einsum("bk,bkv->bv", q, S)
+
+
+def test_the_gradient_of_a_large_value_s_slice_stays_in_the_loop(rng):
+    assert_gradients_as_written(shifted, (128, 128), rows(rng, [19, 2], *[(128,)] * 3))
+    assert states_for_each_step(shifted, (128, 128), [(128,)] * 3, rng) < 0.3
