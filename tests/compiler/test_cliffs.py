@@ -75,3 +75,14 @@ def shifted(S, q, k, v):
 def test_the_gradient_of_a_large_value_s_slice_stays_in_the_loop(rng):
     assert_gradients_as_written(shifted, (128, 128), rows(rng, [19, 2], *[(128,)] * 3))
     assert states_for_each_step(shifted, (128, 128), [(128,)] * 3, rng) < 0.3
+
+
+def retention(S, q, k, v):
+    S = 0.9 * S + k[..., None] * v[..., None, :]
+    return S, ops.einsum("bhk,bhkv->bhv", q, S)
+
+
+def test_backward_is_tiled_when_no_gradient_joins_a_state_with_its_cotangent(rng):
+    inputs = rows(rng, [19, 2], *[(4, 64)] * 3)
+    assert "tiles 4\n" in block(retention, (4, 64, 64), inputs).explain(programs=True).split("Backward program")[1]
+    assert_gradients_as_written(retention, (4, 64, 64), inputs)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from seqkit_kernels.program import Access, Load, Statement
+from seqkit_kernels.program import Access, Load, Statement, reads
 
 from ..._core.lowering import row_major
 from .draft import Draft, accesses, placement, with_loops
@@ -75,6 +75,16 @@ class Classes:
                 place = access.array in own and placement(access, statement.sizes, draft.arrays[access.array].shape)
                 for loop, axis in place.lined_up.items() if place else ():
                     self._parents[self.of_loop(index, loop)] = self.of_array(access.array, axis)
+
+    def join_by_inputs(self, draft: Draft) -> None:
+        """Also loops that walk an input alike. Nothing else may tie a replayed state to its cotangent."""
+        first: dict[tuple[int, ...], tuple[int, int]] = {}
+        for index, (_, statement) in enumerate(draft.statements()):
+            for access in (access for access in reads(statement) if draft.arrays[access.array].home.is_buffer):
+                for loop, (size, stride) in enumerate(zip(statement.sizes, access.strides, strict=True)):
+                    if stride:
+                        earlier = first.setdefault((access.array, access.offset, size, stride), (index, loop))
+                        self._parents[self.of_loop(index, loop)] = self.of_loop(*earlier)
 
     def of_loop(self, statement: int, loop: int) -> Axis:
         return self._root(Axis(False, statement, loop))

@@ -37,7 +37,9 @@ def tile(draft: Draft, partial_sums: bool) -> None:
         if state.size <= (_LARGEST if draft.tiles else _LEAST):
             return
         if (cut := _best_cut(draft, classes, largest, partial_sums)) is None:
-            return
+            classes.join_by_inputs(draft)  # not at first, since it makes one class of both axes of `k k^T`
+            if (cut := _best_cut(draft, classes, largest, partial_sums)) is None:
+                return
         _apply(draft, classes, cut)
 
 
