@@ -50,12 +50,13 @@ def _memory(forward: Block, lowered: Lowered, index: int) -> str:
     return f"{show(shape)}: {split}; stored as {show(stored.shape or (1,))}{order}; in training {saved}"
 
 
-def _compiled(loop: Block, backend: Backend, programs: bool) -> list[str]:
+def _compiled(block: Block, loop: Block, backend: Backend, programs: bool) -> list[str]:
     """As it runs when every floating-point array wants its gradient."""
     wanted = [loop.specs[number].dtype.kind == "f" and bool(loop.specs[number].shape) for number in loop.inputs]
     backward = differentiate(loop, wanted, backend)
     lowered = Lowered(loop, backend.traits)
-    lines = [f"Memory {index} {_memory(backward.forward, lowered, index)}" for index in range(len(loop.memories))]
+    declared = range(0 if block.steps else 1, len(loop.memories))  # while generating, the first counts the steps
+    lines = [f"Memory {n} {_memory(backward.forward, lowered, index)}" for n, index in enumerate(declared)]
     if programs:
         both = {"Forward": lowered, "Backward": Lowered(backward.loop, backend.traits, partial_sums=True)}
         lines += [f"{title} program:\n{textwrap.indent(listing(each.program), '    ')}" for title, each in both.items()]
@@ -79,7 +80,7 @@ def explain(planned: Planned, path: str, programs: bool = False) -> str:
     lines += [f"    because of {_describe(plan.block, node)}: {reason}" for node, reason in plan.obstacles]
     if plan.loop.results and not plan.obstacles:
         backends = [backend_for("cpu"), *(backend for backend, _ in plan.kernels)]
-        lines += _compiled(plan.loop, backends[-1], programs)
+        lines += _compiled(plan.block, plan.loop, backends[-1], programs)
     lines += [
         textwrap.indent(f"Inner block:\n{explain(inner, getattr(node.op, 'path', path), programs)}", "    ")
         for node in plan.block.nodes

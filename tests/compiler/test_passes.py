@@ -173,3 +173,10 @@ def test_a_function_that_feeds_no_memory_runs_once_after_the_compiled_loop():
         rnn = block(lambda h, x: (h + 0 * x + 1, Doubled.apply(h)), (1,), (1,))
         assert rnn().numpy().tolist() == [[0], [2], [4]]
     assert calls == [3] and "Left op by op: nothing" in rnn.explain()
+
+
+def test_a_generating_block_explains_only_the_memories_that_it_declared():
+    with (rnn := sk.DynamicRNN(max_steps=3)).block():
+        h = rnn.memory(init=sk.LoDTensor(np.ones((2, 5), "f")))
+        rnn.update_memory(h, ops.tanh(h))
+    assert re.findall(r"^Memory .*?\]", rnn.explain(), re.MULTILINE) == ["Memory 0 [rows, 5]"]
