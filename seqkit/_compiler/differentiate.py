@@ -5,7 +5,8 @@ shared inputs are left to a tail after the loop, where each weight's is a single
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from seqkit_kernels.backend import Backend
@@ -18,8 +19,8 @@ from .._primitives import dense
 from .._primitives.indexing import ScatterAdd
 from .._primitives.layout import Concat
 from .._primitives.products import MatMul, Outer, OuterAndSum
-from .graph import Block, Node, Replay, Total, Values, inputs_of, needed_for, renumbered, unique
-from .saving import saving
+from .graph import Block, Node, Replay, Total, Values, inputs_of, needed_for, renumbered, unique, with_users
+from .saving import Saving, saving
 from .sizes import large_values, row_size
 from .trace import Symbol, Trace, numbers
 
@@ -66,109 +67,155 @@ def _pull_back(block: Block, active: set[int], values: Values, seeds: list[tuple
     return cotangents
 
 
+@dataclass
+class _Step:
+    """One step of the backward pass, in the numbers of its trace."""
+
+    trace: Trace
+    ours: dict[int, int]  # for each forward value
+    seeds: dict[int, int]  # the cotangents, by position among the forward outputs and then final memories
+    memories: tuple[int, ...]
+    updates: tuple[int, ...]
+    totals: dict[int, Total] = field(default_factory=dict)  # by the value that each becomes after the loop
+    gradients: list[int | None] = field(default_factory=list)  # each an output, a total, a memory or of the tail
+    body: tuple[Node, ...] = ()
+    tail: tuple[Node, ...] = ()
+
+    @property
+    def carried(self) -> list[int]:
+        return [*self.updates, *(total.value for total in self.totals.values())]
+
+    def new(self, spec: Spec) -> int:
+        return self.trace.symbol(spec)._number
+
+    def of(self, forward: Iterable[int]) -> tuple[int, ...]:
+        return tuple(self.ours[number] for number in forward)
+
+
 def differentiate(block: Block, wanted: Sequence[bool], backend: Backend) -> Backward:
-    active, trace = _active_values(block, wanted), Trace(backend)
-    computed = [number for node in block.nodes for number in node.outputs]
-    fed = {number: trace.symbol(block.specs[number]) for number in (*block.inputs, *computed)}
-    results = [*zip(block.outputs, block.outputs, strict=True), *zip(block.memories, block.updates, strict=True)]
-    seeds = {i: trace.symbol(block.specs[number]) for i, (number, _) in enumerate(results) if number in active}
-    carried = {results[i][0]: seed for i, seed in seeds.items() if i >= len(block.outputs)}
+    active = _active_values(block, wanted)
+    step = _traced(block, wanted, active, Trace(backend))
+    _split_tail(block, step)
 
-    with using(trace=trace, recording=trace.recording, float=FLOAT32):
-        cotangents = _pull_back(block, active, dict(fed), [(results[i][1], seed) for i, seed in seeds.items()])
-        updates = numbers([cotangents[m] if m in cotangents else dense.zeros(d.shape, d) for m, d in carried.items()])
+    theirs = {number: source for source, number in step.ours.items()}
+    for_step = [*inputs_of(step.body), *step.carried, *_step_gradients(block, step)]
+    plan = saving(block, *({theirs[n] for n in group if n in theirs} for group in (for_step, inputs_of(step.tail))))
 
-    # Where each wanted gradient ends up: a loop output, a total, a final memory or a result of the tail.
-    totals: dict[int, Total] = {}
-    gradients: list[int | None] = []
-    for number, on in zip(block.inputs, wanted, strict=True):
-        gradient = carried.get(number, cotangents.get(number)) if on else None
-        if isinstance(gradient, Symbol) and number in block.statics:
-            total = Total(gradient._number, fed[number]._number)
-            gradient = trace.symbol(block.specs[number])
-            totals[gradient._number] = total
-        gradients.append(gradient._number if isinstance(gradient, Symbol) else None)
-    body, tail = _split_tail(block, trace, updates, gradients, totals)
-    step_gradients = [number for number in gradients[: len(block.steps)] if number is not None]
-
-    ours = {number: symbol._number for number, symbol in fed.items()}
-    theirs = {number: source for source, number in ours.items()}
-    for_step = [*inputs_of(body), *updates, *step_gradients, *(total.value for total in totals.values())]
-    plan = saving(block, *({theirs[n] for n in group if n in theirs} for group in (for_step, inputs_of(tail))))
-    body = renumbered(plan.recomputed, ours) + body
-    replay = plan.replay and Replay(
-        renumbered(plan.replay.nodes, ours), *(tuple(map(ours.__getitem__, group)) for group in plan.replay[1:])
-    )
-
-    constants = {symbol._number: tensor for tensor, symbol in trace.captures.values()}
-    given, statics, shared = (
-        tuple(map(ours.__getitem__, group)) for group in (block.steps + plan.saved, block.statics, block.shared)
-    )
-    memories, shared = numbers(list(carried.values())), shared + tuple(constants)
-    per_step = [*given, *(number for number in numbers(list(seeds.values())) if number not in memories)]
-    available = {*per_step, *shared, *totals, *(number for node in tail for number in node.outputs)}
-    outputs = unique(number for number in (*step_gradients, *inputs_of(tail)) if number not in available)
-
-    # A memory's number stands for its final value afterwards, so its value at each step goes out under another.
-    renamed = {number: trace.symbol(trace.specs[number])._number for number in outputs if number in memories + statics}
-    body += tuple(Node(dense.Detach(), (number,), (copy,)) for number, copy in renamed.items())
-    tail = renumbered(tail, renamed)
-    gradients[: len(block.steps)] = [n if n is None else renamed.get(n, n) for n in gradients[: len(block.steps)]]
-    outputs = tuple(renamed.get(number, number) for number in outputs)
-
-    used = {*for_step, *inputs_of(body + tail), *([*inputs_of(replay.nodes), *replay.updates] if replay else ())}
-    steps = tuple(number for number in per_step if number in used or trace.specs[number].lod)
-    loop = Block(tuple(trace.specs), body, steps, statics, memories, shared, updates, outputs)
-    loop = loop._replace(totals=tuple(totals.values()), replay=replay)
+    constants = {symbol._number: tensor for tensor, symbol in step.trace.captures.values()}
+    loop = _loop(block, step, plan, tuple(constants))
     forward = block._replace(
         outputs=block.outputs + tuple(number for number in plan.saved if number not in block.outputs),
         checkpointed=plan.replay.memories if plan.replay else (),
     )
-    from_forward = {number: theirs[number] for number in loop.inputs if number in theirs}
-    from_cotangent = {seed._number: i for i, seed in seeds.items() if seed._number in loop.inputs}
-    idle = tuple(i for i, number in enumerate(block.memories) if number not in active)
-    return Backward(forward, loop, from_forward, from_cotangent, constants, tuple(totals), tail, gradients, idle)
+    return Backward(
+        forward,
+        loop,
+        from_forward={number: theirs[number] for number in loop.inputs if number in theirs},
+        from_cotangent={seed: position for position, seed in step.seeds.items() if seed in loop.inputs},
+        constants=constants,
+        totals=tuple(step.totals),
+        tail=step.tail,
+        gradients=step.gradients,
+        idle=tuple(position for position, number in enumerate(block.memories) if number not in active),
+    )
 
 
-def _split_tail(
-    block: Block, trace: Trace, updates: Sequence[int], gradients: list[int | None], totals: dict[int, Total]
-) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-    """The nodes that stay in the loop; and those from the first sum across sequences on, or from a product that
-    nothing in the loop needs, such as the one for a step input's gradient. In a loop that may be tiled, joining
-    gradients waits too, since some may be each tile's own and others sums over all tiles.
+def _traced(block: Block, wanted: Sequence[bool], active: set[int], trace: Trace) -> _Step:
+    """As if every forward value were at hand."""
+    computed = [number for node in block.nodes for number in node.outputs]
+    fed = {number: trace.symbol(block.specs[number]) for number in (*block.inputs, *computed)}
+    results, sources = block.outputs + block.memories, block.outputs + block.updates
+    seeds = {i: trace.symbol(block.specs[number]) for i, number in enumerate(results) if number in active}
+    carried = {results[i]: seed for i, seed in seeds.items() if i >= len(block.outputs)}
+    with using(trace=trace, recording=trace.recording, float=FLOAT32):
+        cotangents = _pull_back(block, active, dict(fed), [(sources[i], seed) for i, seed in seeds.items()])
+        updates = numbers([cotangents[m] if m in cotangents else dense.zeros(d.shape, d) for m, d in carried.items()])
 
-    A sum of rows is begun in the loop, in a new entry of `totals`, so that its terms are never stored; unless a
-    weight's gradient needs them anyway.
-    """
-    carried = [*updates, *(total.value for total in totals.values())]
-    nodes = needed_for(trace.nodes, carried + [number for number in gradients if number is not None])
-    stored = set(inputs_of(node for node in nodes if isinstance(node.op, Outer | OuterAndSum)))
-    terms = [node.inputs[0] for node in nodes if isinstance(node.op, dense.SumRows) and node.inputs[0] not in stored]
-    large = large_values(block)
-    tiled, least = not large.isdisjoint(block.memories), min((row_size(block.specs[n]) for n in large), default=math.inf)
-    bulky = [number for node in nodes for number in node.outputs if _is_bulky(trace.specs[number], least)]
-    needed = set(needed_for(nodes, carried + terms + bulky))
-    body: list[Node] = []
-    tail: list[Node] = []
-    late: set[int] = set()
-    for node in nodes:
-        sunk = isinstance(node.op, MatMul | Concat if tiled else MatMul) and node not in needed
-        if isinstance(node.op, dense.SumRows) and node.inputs[0] in terms:
-            total = trace.symbol(trace.specs[node.inputs[0]]._replace(lod=None))._number
-            totals[total] = Total(node.inputs[0], None)
-            node = node._replace(inputs=(total,))
-        if (
-            sunk
-            or isinstance(node.op, dense.SumRows | Outer | OuterAndSum | ScatterAdd)
-            or not late.isdisjoint(node.inputs)
-        ):
-            late.update(node.outputs)
-            tail.append(node)
+    ours, seeded = ({key: symbol._number for key, symbol in group.items()} for group in (fed, seeds))
+    step = _Step(trace, ours, seeded, numbers(list(carried.values())), updates)
+    for number, on in zip(block.inputs, wanted, strict=True):
+        gradient = carried.get(number, cotangents.get(number))
+        if not (on and isinstance(gradient, Symbol)):
+            step.gradients.append(None)
+        elif number in block.statics:
+            step.gradients.append(total := step.new(block.specs[number]))
+            step.totals[total] = Total(gradient._number, ours[number])
         else:
-            body.append(node)
-    return tuple(body), tuple(tail)
+            step.gradients.append(gradient._number)
+    return step
+
+
+def _step_gradients(block: Block, step: _Step) -> list[int]:
+    return [number for number in step.gradients[: len(block.steps)] if number is not None]
+
+
+def _split_tail(block: Block, step: _Step) -> None:
+    """The tail has the nodes from the first sum across sequences on, or from a product that nothing in the loop needs,
+    such as the one for a step input's gradient. In a loop that may be tiled, joining gradients waits too, since some
+    may be each tile's own and others sums over all tiles."""
+    nodes = needed_for(step.trace.nodes, step.carried + [number for number in step.gradients if number is not None])
+    nodes = _with_totals(step, nodes)
+    large = large_values(block)
+    least = min((row_size(block.specs[number]) for number in large), default=math.inf)
+    bulky = [number for node in nodes for number in node.outputs if _is_bulky(step.trace.specs[number], least)]
+    needed = set(needed_for(nodes, step.carried + bulky))
+    may_wait = MatMul if large.isdisjoint(block.memories) else MatMul | Concat
+
+    def starts_tail(node: Node) -> bool:
+        across_sequences = isinstance(node.op, dense.SumRows | Outer | OuterAndSum | ScatterAdd)
+        return across_sequences or (isinstance(node.op, may_wait) and node not in needed)
+
+    step.tail = tuple(with_users(nodes, set(filter(starts_tail, nodes))))
+    late = set(step.tail)
+    step.body = tuple(node for node in nodes if node not in late)
+
+
+def _with_totals(step: _Step, nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """A sum of rows is begun in the loop, in a new total, so that its terms are never stored; unless a weight's
+    gradient needs them anyway."""
+    stored = set(inputs_of(node for node in nodes if isinstance(node.op, Outer | OuterAndSum)))
+
+    def begun(node: Node) -> Node:
+        if not isinstance(node.op, dense.SumRows) or (terms := node.inputs[0]) in stored:
+            return node
+        total = step.new(step.trace.specs[terms]._replace(lod=None))
+        step.totals[total] = Total(terms, None)
+        return node._replace(inputs=(total,))
+
+    return tuple(map(begun, nodes))
 
 
 def _is_bulky(spec: Spec, least: float) -> bool:
     """Too much to store for every step."""
     return spec.lod is not None or (spec.shape[:1] == (ROWS,) and row_size(spec) >= least)
+
+
+def _loop(block: Block, step: _Step, plan: Saving, constants: tuple[int, ...]) -> Block:
+    statics, shared = step.of(block.statics), step.of(block.shared) + constants
+    per_step = [*step.of(block.steps + plan.saved), *(n for n in step.seeds.values() if n not in step.memories)]
+    outputs = _exported(block, step, at_hand={*per_step, *shared}, lasting={*step.memories, *statics})
+    body = renumbered(plan.recomputed, step.ours) + step.body
+    used = {*inputs_of(body + step.tail), *step.carried, *_step_gradients(block, step)}
+    if replay := plan.replay:
+        nodes = renumbered(replay.nodes, step.ours)
+        replay = Replay(nodes, step.of(replay.memories), step.of(replay.updates), step.of(replay.kept))
+        used.update(inputs_of(nodes), replay.updates)
+    steps = tuple(number for number in per_step if number in used or step.trace.specs[number].lod)
+    loop = Block(tuple(step.trace.specs), body, steps, statics, step.memories, shared, step.updates, outputs)
+    return loop._replace(totals=tuple(step.totals.values()), replay=replay)
+
+
+def _exported(block: Block, step: _Step, at_hand: set[int], lasting: set[int]) -> tuple[int, ...]:
+    """The loop's outputs: what is wanted after it for every step, and is not `at_hand` there.
+
+    Afterwards the number of a `lasting` value stands for one row of each sequence, so its steps go out under another.
+    """
+    at_hand = {*at_hand, *step.totals, *(number for node in step.tail for number in node.outputs)}
+    outputs = unique(n for n in (*_step_gradients(block, step), *inputs_of(step.tail)) if n not in at_hand)
+    renamed = {number: step.new(step.trace.specs[number]) for number in outputs if number in lasting}
+    step.body += tuple(Node(dense.Detach(), (number,), (copy,)) for number, copy in renamed.items())
+    step.tail = renumbered(step.tail, renamed)
+    for position, number in enumerate(step.gradients[: len(block.steps)]):
+        if number in renamed:
+            step.gradients[position] = renamed[number]
+    return tuple(renamed.get(number, number) for number in outputs)

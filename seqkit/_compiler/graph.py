@@ -77,6 +77,16 @@ def needed_for(nodes: Sequence[Node], wanted: Iterable[int]) -> tuple[Node, ...]
     return tuple(reversed(kept))
 
 
+def with_users(nodes: Sequence[Node], chosen: set[Node]) -> list[Node]:
+    """The `chosen` nodes and those that depend on them, in order."""
+    made, found = set[int](), list[Node]()
+    for node in nodes:
+        if node in chosen or not made.isdisjoint(node.inputs):
+            made.update(node.outputs)
+            found.append(node)
+    return found
+
+
 def inputs_of(nodes: Iterable[Node]) -> list[int]:
     return [number for node in nodes for number in node.inputs]
 

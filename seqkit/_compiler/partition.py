@@ -14,7 +14,7 @@ from .._primitives.indexing import CheckIds, Gather
 from .._primitives.products import MatMul
 from .._primitives.sequence import Expand, Lengths, Pool, Positions, Shift
 from .fusable import obstacle
-from .graph import Block, Node, inputs_of, unique
+from .graph import Block, Node, inputs_of, unique, with_users
 from .phases import Phase, phases, pinned
 from .saving import replayable
 from .sizes import large_values, row_size
@@ -78,15 +78,6 @@ def _with_sources(nodes: Sequence[Node], staying: set[Node], values: Sequence[in
     return found
 
 
-def _with_users(nodes: Sequence[Node], leaving: set[Node]) -> list[Node]:
-    made, found = set[int](), list[Node]()
-    for node in nodes:
-        if node in leaving or not made.isdisjoint(node.inputs):
-            made.update(node.outputs)
-            found.append(node)
-    return found
-
-
 def _is_better_outside(node: Node, fused: bool) -> bool:
     """If its values are small. In a loop that runs op by op, every op costs a call from Python at each step."""
     return not fused or isinstance(node.op, MatMul | Gather | CheckIds | Pool | Expand | Positions | Lengths | Shift)
@@ -97,9 +88,9 @@ def _sunk(block: Block, nodes: list[Node], large: frozenset[int]) -> list[Node]:
     bound = _with_sources(nodes, {node for node in nodes if pinned(block, node)}, block.updates + block.stop)
     free = [node for node in nodes if node not in bound]
     fused = not any(obstacle(block.specs, node) for node in bound)
-    unfusable = set(_with_users(free, {node for node in free if obstacle(block.specs, node)}))
+    unfusable = set(with_users(free, {node for node in free if obstacle(block.specs, node)}))
     heavy = _with_sources(free, {n for n in free if n not in unfusable and not large.isdisjoint(n.inputs + n.outputs)})
-    return _with_users(free, unfusable | {n for n in free if n not in heavy and _is_better_outside(n, fused)})
+    return with_users(free, unfusable | {n for n in free if n not in heavy and _is_better_outside(n, fused)})
 
 
 def _hoisted(

@@ -7,7 +7,7 @@ computed again.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,25 +62,34 @@ def _compared(loop: Block, large: Collection[int]) -> tuple[Node, ...]:
 def saving(loop: Block, for_step: Collection[int], for_tail: Collection[int]) -> Saving:
     """The backward step needs some values, and the work after the loop needs others for all steps at once."""
     large = {number for number in large_values(loop) if loop.specs[number].lod is None}
-    again = [node for node in loop.nodes if _is_never_saved(loop, node, large, for_tail)]
+    unsaved = [node for node in loop.nodes if _is_never_saved(loop, node, large, for_tail)]
+    replay, wanted = _fullest_replay(loop, unsaved, large), [*for_step, *for_tail]
+    offered = set(replay.kept)
+
+    def recomputed(nodes: Sequence[Node]) -> tuple[Node, ...]:
+        return needed_for([node for node in nodes if offered.isdisjoint(node.outputs)], wanted)
+
+    needed = {*wanted, *inputs_of(recomputed(unsaved))}
+    kept = tuple(sorted(needed & offered))
+    if replaying := bool(kept) or not needed.isdisjoint(replay.memories):
+        needed.update(replay.updates, inputs_of(replay.nodes))
+    needed.difference_update(replay.memories, *(node.outputs for node in unsaved))
+
+    saved, derived = _small_values(loop, needed, for_tail)
+    computed = derived.union(unsaved)
+    again = [node for node in loop.nodes if node in computed]
+    replay = replay._replace(nodes=needed_for(again, replay.updates), kept=kept)
+    return Saving(saved, recomputed(again), replay if replaying else None)
+
+
+def _fullest_replay(loop: Block, unsaved: Sequence[Node], large: set[int]) -> Replay:
+    """Of the large memories. It keeps every large value that is better read from it than computed again."""
     pairs = [(old, new) for old, new in zip(loop.memories, loop.updates, strict=True) if old in large]
     memories, updates = tuple(old for old, _ in pairs), tuple(new for _, new in pairs)
-    replayed = needed_for(again, updates)
-
-    from_replay = {n for node in replayed for n in node.outputs if n in updates or _is_costly(node)} & large
-    from_replay -= {node.outputs[0] for node in _compared(loop, large) if node.op is multiply}  # a sum may fuse with it
-    recomputed = needed_for([node for node in again if from_replay.isdisjoint(node.outputs)], [*for_step, *for_tail])
-    needed = {*for_step, *for_tail, *inputs_of(recomputed)}
-    if replaying := not needed.isdisjoint([*memories, *from_replay]):
-        kept = tuple(sorted(needed & from_replay))
-        needed |= {*updates, *inputs_of(replayed)}
-    needed -= {number for node in again for number in node.outputs}
-
-    saved, derived = _small_values(loop, needed.difference(memories), for_tail)
-    again = [node for node in loop.nodes if node in derived or node in again]
-    replay = Replay(needed_for(again, updates), memories, updates, kept) if replaying else None
-    again = [node for node in again if from_replay.isdisjoint(node.outputs)]
-    return Saving(saved, needed_for(again, [*for_step, *for_tail]), replay)
+    nodes = needed_for(unsaved, updates)
+    kept = {number for node in nodes for number in node.outputs if number in updates or _is_costly(node)} & large
+    kept -= {node.outputs[0] for node in _compared(loop, large) if node.op is multiply}  # a sum may fuse with it
+    return Replay(nodes, memories, updates, tuple(kept))
 
 
 def _is_never_saved(loop: Block, node: Node, large: set[int], for_tail: Collection[int]) -> bool:
