@@ -24,7 +24,7 @@ _LANES = 32  # of an axis that has to carry the lanes, because little else is le
 class _Cut(NamedTuple):
     axis: Axis
     size: int  # of a tile
-    count: int
+    tiles: int
     partial: set[int]  # arrays of which each tile has a part of the sum
 
 
@@ -56,7 +56,7 @@ def _best_cut(draft: Draft, classes: Classes, memory: int, partial_sums: bool) -
             cuts.append(_Cut(axis, each, size // each, partial))
 
     def exported(cut: _Cut) -> int:
-        return cut.count * sum(draft.arrays[n].size for n in cut.partial if draft.arrays[n].home.is_buffer)
+        return cut.tiles * sum(draft.arrays[n].size for n in cut.partial if draft.arrays[n].home.is_buffer)
 
     return min(cuts, key=exported, default=None)
 
@@ -166,7 +166,7 @@ def _apply(draft: Draft, classes: Classes, cut: _Cut) -> None:
     kept: dict[int, list[int]] = {}  # for each array that is cut, the strides of its old axes
     for number, array in enumerate(old):
         if array.home.is_buffer and number in cut.partial:
-            draft.arrays[number] = array._replace(shape=(cut.count, *array.shape))
+            draft.arrays[number] = array._replace(shape=(cut.tiles, *array.shape))
         elif along := _axes_along(draft, classes, cut.axis, number):
             shape = tuple(cut.size if axis in along else size for axis, size in enumerate(array.shape))
             kept[number] = list(row_major(shape))
@@ -193,4 +193,4 @@ def _apply(draft: Draft, classes: Classes, cut: _Cut) -> None:
         return squeezed(statement._replace(reduction=None) if one_term else statement)
 
     draft.rewrite(tiled)
-    draft.tiles.append(cut.count)
+    draft.tiles.append(cut.tiles)
