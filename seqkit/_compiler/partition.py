@@ -10,6 +10,7 @@ from typing import Any
 
 from seqkit_kernels.once import cached_property
 
+from .._primitives.dense import Reduce
 from .._primitives.indexing import CheckIds, Gather
 from .._primitives.products import MatMul
 from .._primitives.sequence import Expand, Lengths, Pool, Positions, Shift
@@ -104,9 +105,9 @@ def _hoisted(
     projecting = state < _LEAST_TILED or any(isinstance(node.op, MatMul) for node in looped)
     per_step, projections = list[Node](), list[Node]()
     outside = {*block.outputs, *inputs_of(after)}
-    for node in reversed(block.nodes):
-        if phase[node.outputs[0]] != Phase.STEP:
-            continue
+    nodes = [node for node in block.nodes if phase[node.outputs[0]] == Phase.STEP]
+    heavy = _heavy(block, nodes, large) if fused else ()
+    for node in reversed([node for node in nodes if node not in heavy]):
         free = not obstacle(block.specs, node) and outside.isdisjoint(node.outputs)
         feeds = [each.inputs.index(n) for each in projections for n in node.outputs if n in each.inputs]
         if free and fused and projecting and 0 not in feeds and _is_projection(block, node, phase):
@@ -115,6 +116,15 @@ def _hoisted(
             outside.update(node.inputs)
             per_step.insert(0, node)
     return per_step, projections
+
+
+def _heavy(block: Block, nodes: list[Node], large: frozenset[int]) -> set[Node]:
+    """Sums over large matrices, whose terms hoisting would store, and their users; unless something that cannot be
+    fused needs them. A wide vector, such as an embedding, is worth storing for its product."""
+    forced = _with_sources(nodes, {node for node in nodes if obstacle(block.specs, node)})
+    free = [node for node in nodes if node not in forced]
+    matrices = {number for number in large if row_size(block.specs[number]) > max(block.specs[number].shape)}
+    return set(with_users(free, {node for node in free if isinstance(node.op, Reduce) and node.inputs[0] in matrices}))
 
 
 def _is_projection(block: Block, node: Node, phase: dict[int, Phase]) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from seqkit import ops
+from seqkit import nn, ops
 from seqkit_kernels.cpu import memory
 
 
@@ -39,11 +39,11 @@ def assert_gradients_as_written(step, state, inputs):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max())
 
 
-def training_peak(step, state, inputs):
+def peak(function, *arguments):
     memory._pool.clear()  # whose blocks would not be counted
     tracemalloc.start()
     try:
-        gradients(step, state, inputs)
+        function(*arguments)
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -52,7 +52,7 @@ def training_peak(step, state, inputs):
 def states_for_each_step(step, state, shapes, rng):
     """What a further step adds to training's memory, with the state as its unit."""
     gradients(step, state, rows(rng, [2], *shapes))
-    short, long = (training_peak(step, state, rows(rng, [steps], *shapes)) for steps in (256, 512))
+    short, long = (peak(gradients, step, state, rows(rng, [steps], *shapes)) for steps in (256, 512))
     return (long - short) / (256 * 4 * np.prod(state))
 
 
@@ -86,3 +86,27 @@ def test_backward_is_tiled_when_no_gradient_joins_a_state_with_its_cotangent(rng
     inputs = rows(rng, [19, 2], *[(4, 64)] * 3)
     assert "tiles 4\n" in block(retention, (4, 64, 64), inputs).explain(programs=True).split("Backward program")[1]
     assert_gradients_as_written(retention, (4, 64, 64), inputs)
+
+
+@pytest.mark.parametrize("use", ["projected", "output", "sunk"])
+def test_a_static_matrix_is_not_repeated_for_every_step(use, rng):
+    (matrices,) = rows(rng, [2], (128, 128))
+    matrices, weight = matrices.with_lengths(None), nn.Parameter(rng.standard_normal((128, 128), "f") / 8)
+
+    def run(x, path="auto"):
+        with sk.no_grad(), (rnn := sk.DynamicRNN(path=path)).block():
+            h, read = rnn.memory(shape=[128]), ops.einsum("bk,bkv->bv", rnn.step_input(x), rnn.static_input(matrices))
+            rnn.update_memory(h, ops.tanh(h + read @ weight + 0.1))
+            rnn.output({"projected": h, "output": read, "sunk": h @ weight + read}[use])
+        return rnn().numpy()
+
+    (short,), (long,) = rows(rng, [3, 2], (128,)), rows(rng, [300, 212], (128,))
+    np.testing.assert_allclose(run(short), run(short, "reference"), rtol=0, atol=1e-6)
+    assert peak(run, long) < 512 * matrices.numpy()[0].nbytes / 8
+
+
+def test_a_wide_embedding_is_still_projected_for_many_steps_at_once():
+    table, dense = nn.Embedding(5, 768), nn.Dense(8)
+    ids = sk.LoDTensor(np.ones((3, 1), "int64"), [3])
+    rnn = block(lambda h, word: (ops.tanh(h + dense(table(word))), h), [8], [ids])
+    assert "matmul" in rnn.explain().split("Fused")[0]
