@@ -1,5 +1,8 @@
 """The smallest blocks that show faults of kinds that random programs have found."""
 
+import os
+import sys
+
 import numpy as np
 import pytest
 
@@ -88,3 +91,17 @@ def test_a_replay_rounds_as_the_forward_loop_did_though_a_factor_was_saved_in_an
         return np.concatenate([x.grad.numpy() for x in inputs])
 
     np.testing.assert_array_equal(gradients(slice(3), slice(3, 6)), gradients(slice(6)))
+
+
+def test_a_matrix_for_each_head_is_packed_within_guard_zones(run_python):
+    script = """
+        import guards, numpy as np, seqkit as sk
+
+        guards.install()
+        weight = np.random.default_rng(0).standard_normal((3, 17, 19))
+        with (rnn := sk.DynamicRNN(max_steps=1)).block():
+            h = rnn.memory(init=np.ones((1, 3, 17)))
+            rnn.update_memory(h, sk.ops.einsum("bhi,hij->bhj", h, weight)[..., :17])
+        print(np.allclose(rnn.final(h).numpy(), weight.sum(1)[:, :17]))
+    """
+    assert run_python(script, PYTHONPATH=os.pathsep.join(sys.path)) == "True"

@@ -100,9 +100,11 @@ def _generate(module: ir.Module, target: Target, dtype: np.dtype) -> None:
         jobs.share_out(code, pool, part, parts, code.args[1:], 0)
 
     with Code(module, target, "pack", 3) as code:
-        tasks, by_row, by_column, depth, width = code.words(code.args[0], 5)
+        tasks, by_row, by_column, depth, width = code.words(code.args[0], 5)  # tasks for each head
         source, out = code.arrays(code.args[0], 2, 5)
-        first, columns = even_part(width, code.args[1], tasks, panel)
+        head, padded = code.args[1] // tasks, (width + panel - 1) // panel * panel
+        source, out = source + head * depth * width * size, out + head * depth * padded * size
+        first, columns = even_part(width, code.args[1] % tasks, tasks, panel)
         code.call(
             pack_block, source + first * by_column * size, by_row, by_column, depth, columns, out + first * depth * size
         )
@@ -135,8 +137,8 @@ def pack(matrix: np.ndarray, transposed: bool) -> PackedMatrix:
     panels.width = width
     if matrix.size:
         tasks, strides = threads.share(depth * width, 1 << 14), (1, depth) if transposed else (width, 1)
-        for arrays in zip(matrix, panels, strict=True) if matrix.ndim == 3 else [(matrix, panels)]:
-            threads.pool().run(kernels(matrix.dtype).pack, tasks, (tasks, *strides, depth, width), arrays)
+        heads, words = matrix.size // (depth * width), (tasks, *strides, depth, width)
+        threads.pool().run(kernels(matrix.dtype).pack, heads * tasks, words, (matrix, panels))
     return panels
 
 
