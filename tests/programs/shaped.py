@@ -42,7 +42,9 @@ class ShapedWriter(Writer):
         self.lengths = self.some_lengths(101, 2) if many else self.shuffled(self.lengths)
         self.runs = {"d": self.some_lengths(len(self.lengths), 3), "a": self.some_lengths(sum(self.lengths), 3)}
         self.block, self.generating = Block("rnn"), self.chance(10)
-        self.moves = MOVES + ["weighted"] * 20 * (sizes in HEADED)
+        self.tidy = bool(self.kept) and self.chance(65)  # then nothing is meant to prevent tiles
+        moves = [move for move in MOVES if not (self.tidy and move in ("regrouped", "turned", "mapped"))]
+        self.moves = moves + ["weighted"] * 20 * (sizes in HEADED)
         self.attending = state < 1200 and self.chance(20)
         self.run, self.latches = "d" if self.generating else self.pick("dda"), {}
 
@@ -70,7 +72,9 @@ class ShapedWriter(Writer):
         return "".join(self.shuffled(letters) if self.chance(20) else letters)
 
     def mixable(self, x):
-        return (not self.chance(5) and "".join(a for a in self.letters[x] if a not in self.kept)) or self.letters[x]
+        return (
+            (self.tidy or not self.chance(10)) and "".join(a for a in self.letters[x] if a not in self.kept)
+        ) or self.letters[x]
 
     def place(self, x, letter):
         return self.letters[x].index(letter) + 1
@@ -96,7 +100,7 @@ class ShapedWriter(Writer):
             return self.pick(known[-9:])
         shape, way = (
             self.shape(letters),
-            self.pick(["whole"] * 5 + ["flat", "flat", "part", "projected", "static", "ids"]),
+            self.pick(["whole"] * 5 + ["flat", "flat", "part", "static", "ids"] + ["projected"] * 2 * (not self.tidy)),
         )
         size = math.prod(shape)
         if way in ("whole", "static"):
@@ -367,6 +371,8 @@ class ShapedWriter(Writer):
             for _ in range(self.pick([1, 2, 2, 3] if len(self.block.memories) == 1 else [1, 1, 2])):
                 x = getattr(self, self.pick(self.moves + ["attended"] * 15 * self.attending))(x)
             x = self.outer(x) if self.chance(30) else x
+            for other in list(self.block.memories)[1:] if self.tidy and len(x.shape) == len(self.axes) else ():
+                x = self.like(x, "{} + {}", x, self.on_run(self.aligned(other, self.letters[x]), x.run))  # one tiling
             x = self.like(x, self.pick(["ops.tanh({})", "{} * 0.5", "{} * 0.5", "{}"]), x)
         return self.named(self.aligned(x, self.letters[memory]), self.letters[memory])
 

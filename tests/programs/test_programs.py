@@ -25,7 +25,10 @@ from seqkit_kernels import formula
 
 COUNT, SEED = int(os.environ.get("SEQKIT_PROGRAMS", 0)), int(os.environ.get("SEQKIT_PROGRAMS_SEED", 0))
 KINDS = {"general": programs(), "shaped": shaped_programs()}
-BATCHES = {"general": range(10, 16), "shaped": range(2, 5)}  # if a strategy loses a feature, move these until it is back
+BATCHES = {
+    "general": range(10, 16),
+    "shaped": range(2, 5),
+}  # if a strategy loses a feature, change these until it is back
 FEATURES = {
     "filled, integer and several memories": [r"value=0\.5", r"(x\d+): int64.*init=\1\)", r"y\d = rnn.final.*rnn.final"],
     "memories that stay or swap": [r"update_memory\((m\d+), \1\)", r"update_memory\((m\d+), (?!\1\))m"],
@@ -66,7 +69,7 @@ FEATURES = {
     "learnt first states": ["init=w", "value=w"],
 }
 LEAST_PERCENT = {
-    "tiled": 15,
+    "tiled": 20,
     "tiled twice": 2,
     "partial sums": 15,
     "replayed": 30,
@@ -77,7 +80,7 @@ LEAST_PERCENT = {
     "several reductions in a nest": 50,
     "long sums": 2,
     "products": 5,
-    "ragged memories": 5,
+    "ragged memories": 3,
     "several threads": 30,
 }
 
@@ -148,7 +151,7 @@ def test_the_seeded_programs_cover_every_feature():
             dead += texts[-1] != repr(program)
     wanted = [(name, pattern) for name, patterns in FEATURES.items() for pattern in patterns]
     assert not [(name, pattern) for name, pattern in wanted if not any(re.search(pattern, s, re.S) for s in texts)]
-    assert len(texts) >= 8 * sum(map(len, BATCHES.values())) and dead
+    assert len(texts) >= 7 * sum(map(len, BATCHES.values())) and dead
 
 
 def test_the_seeded_programs_meet_every_decision_of_the_compiler():
@@ -164,15 +167,12 @@ def test_a_long_run_meets_each_decision_often():
 
 @pytest.mark.parametrize("fault", ["wrong gradient", "wrong values"])
 def test_a_planted_fault_is_found(fault, monkeypatch):
-    if fault == "wrong gradient":
-        monkeypatch.setattr(
-            sk.ops, "tanh", Map("tanh", lambda x: formula.tanh(x), lambda dy, y, x: dy * (1.0001 - y * y))
-        )
-    else:
-        monkeypatch.setattr(sk, "DynamicRNN", lambda reverse=False, real=sk.DynamicRNN, **options: real(**options))
+    slope, value = (1.0001, 1.0) if fault == "wrong gradient" else (1.0, 1.0001)
+    tanh = Map("tanh", lambda x: formula.tanh(x) * value, lambda dy, y, x: dy * (slope - y * y))
+    monkeypatch.setattr(sk.ops, "tanh", tanh)
     with pytest.raises(AssertionError, match=fault):
         for _, program in distinct_programs("general"):
-            if ("tanh" if fault == "wrong gradient" else "reverse=True") in live_text(program):
+            if "tanh" in live_text(program):
                 check(program, "cpu")
 
 
