@@ -25,10 +25,8 @@ from seqkit_kernels import formula
 
 COUNT, SEED = int(os.environ.get("SEQKIT_PROGRAMS", 0)), int(os.environ.get("SEQKIT_PROGRAMS_SEED", 0))
 KINDS = {"general": programs(), "shaped": shaped_programs()}
-BATCHES = {
-    "general": range(10, 16),
-    "shaped": range(2, 5),
-}  # if a strategy loses a feature, change these until it is back
+# If a change to a strategy loses a feature, change these seeds until the tests of coverage pass.
+BATCHES = {"general": range(3, 9), "shaped": (3, 5, 6)}
 FEATURES = {
     "filled, integer and several memories": [r"value=0\.5", r"(x\d+): int64.*init=\1\)", r"y\d = rnn.final.*rnn.final"],
     "memories that stay or swap": [r"update_memory\((m\d+), \1\)", r"update_memory\((m\d+), (?!\1\))m"],
