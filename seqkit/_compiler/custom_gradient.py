@@ -53,6 +53,9 @@ class CustomGradient(Op):
         return [sum_to(values[wanted[i]], shape) if i in wanted else None for i, shape in enumerate(saved.shapes)]
 
     def lower(self, step: Lowering, out: Row, value: View, *others: View) -> View:
+        """Training saves what the rule reads, which can rule out tiles. Unused copies do so for inference too."""
+        for x in others[len(self.gradients) :][: len(self.reads)]:
+            step.compute(x.row, x.load())
         return value
 
 

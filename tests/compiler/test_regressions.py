@@ -105,3 +105,23 @@ def test_a_matrix_for_each_head_is_packed_within_guard_zones(run_python):
         print(np.allclose(rnn.final(h).numpy(), weight.sum(1)[:, :17]))
     """
     assert run_python(script, PYTHONPATH=os.pathsep.join(sys.path)) == "True"
+
+
+def test_a_slice_that_only_a_gradient_rule_reads_does_not_give_training_other_bits(rng):
+    """Saving it rules out tiles across which it reaches, and the lanes of a sum depend on the tiles."""
+    x = normal(rng, 3, 1024, 8, lengths=[3])
+
+    @sk.custom_gradient
+    def by_first(y):
+        first = ops.tanh(y)[:, :1]
+        return y, lambda dy: dy * first
+
+    def run():
+        with (rnn := sk.DynamicRNN()).block():
+            h = rnn.memory(shape=[8, 1024], value=0.5)
+            y = by_first(ops.sum(h * rnn.step_input(x).mT, 2))
+            rnn.update_memory(h, h * 0.5 + y[:, :, None])
+            rnn.output(y)
+        return rnn().numpy()
+
+    np.testing.assert_array_equal(run(), sk.no_grad()(run)())
