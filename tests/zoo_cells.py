@@ -1,15 +1,21 @@
 """The cells of benchmarks/zoo as models, and others whose shapes reach the corners of a back end's nests."""
 
 import runpy
+import sys
+import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import seqkit as sk
 from seqkit import ops
 
-_ZOO = runpy.run_path(str(Path(__file__).resolve().parents[1] / "benchmarks" / "zoo" / "cells.py"))
-ZOO, Cell, DRAW = _ZOO["CELLS"], _ZOO["Cell"], _ZOO["DRAW"]
+_FOLDER = Path(__file__).resolve().parents[1] / "benchmarks" / "zoo"
+_cells = types.SimpleNamespace(**runpy.run_path(str(_FOLDER / "cells.py")))
+with mock.patch.dict(sys.modules, cells=_cells):
+    runpy.run_path(str(_FOLDER / "more_cells.py"))
+ZOO, Cell, DRAW = _cells.CELLS, _cells.Cell, _cells.DRAW
 
 
 def model_of(cell):
@@ -20,7 +26,7 @@ def model_of(cell):
         rnn = sk.DynamicRNN()
         with rnn.block():
             rows = [rnn.step_input(x) for x in inputs]
-            old = [rnn.memory(shape=shape, value=0.25) for shape in cell.memories]
+            old = [rnn.memory(shape=shape) for shape in cell.memories]
             *new, y = cell.step(ops, *old, *rows, *parameters)
             for pair in zip(old, new, strict=True):
                 rnn.update_memory(*pair)

@@ -11,7 +11,7 @@ from seqkit_kernels import get_backend
 from seqkit_kernels.cuda.backend import CudaBackend
 from seqkit_kernels.cuda.driver import Limits
 from seqkit_kernels.cuda.emulator import Emulator
-from support import FUSED_PATHS, assert_same_bits
+from support import FUSED_PATHS, assert_same_bits, random_tensor
 from zoo_cells import ZOO, arguments_of, model_of
 
 LENGTHS = [2, 0, 34, 1]  # the longest has three spans and a carry
@@ -64,6 +64,21 @@ def test_awkward_shapes(cuda, name, rng):
 
 def test_float64(cuda, rng):
     check(cuda, zoo_cells.delta(2, 32, 64), [17, 1], rng, np.float64)
+
+
+def test_a_state_in_one_warp_of_a_block_that_also_attends(cuda, rng):
+    def model(x, source):
+        with (rnn := sk.DynamicRNN()).block():
+            rows, state = rnn.static_input(source), rnn.memory(shape=(2, 32))
+            weights = sk.ops.softmax(state + rnn.step_input(x), axis=1)
+            new = weights * sk.ops.sum(weights * state + weights, axis=2, keepdims=True) / 32
+            rnn.update_memory(state, new)
+            seen = sk.ops.tanh(rows * sk.ops.sequence_expand_as(sk.ops.sum(new, axis=1), rows))
+            rnn.output(sk.ops.sum(new * new, axis=2), sk.ops.sequence_pool(seen, "sum"))
+        return rnn()
+
+    x, source = random_tensor(rng, [3, 1], 2, 32), random_tensor(rng, [2, 5], 32)
+    testing.check_parity(model, x, source, devices=["cpu", cuda], paths=["sequence"])
 
 
 def on_any_gpu(cell, lengths, rng, *limits):

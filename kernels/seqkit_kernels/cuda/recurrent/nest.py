@@ -83,8 +83,9 @@ class NestCode:
         self._nest, self._sizes = spread.nest, spread.sizes
         touched = reads(self._nest) + writes(self._nest)
         self._held = [access for access in touched if access.array in layout.in_registers]
-        is_private = not spread.across and any(access.array in layout.private for access in touched)
-        self._abreast = layout.abreast if is_private else layout.threads
+        self._abreast = layout.abreast if any(each.array in layout.private for each in touched) else layout.threads
+        if spread.across:
+            self._abreast = rounded(self._abreast, WARP)
         self._ragged = self._nest.run is not None and not spread.pooled
         self._points = layout.local(spread.points)
         if spread.across and not self._ragged:  # so that a warp is never split between tasks

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ...program import CARRY, SPAN, Home, Load, Nest, Product, reads, walk, writes
+from ...program import CARRY, SPAN, Home, Load, Nest, Product, Stage, reads, walk, writes
 from ..source import C_TYPES, Source, assemble
 from .addresses import Addresses
 from .layout import Layout
@@ -121,8 +121,14 @@ class _Phase:
             self._barrier(_TEAM_BARRIER)
             self.lines.append(f"team.end_stopped(b{program.stop}, step);")
             self._barrier(_TEAM_BARRIER)
-        elif (self._read or self._written) and name != "finish":
+        elif (self._read or self._written or self._overflows(stages)) and name != "finish":
             self._barrier(_BLOCK_BARRIER)
+
+    def _overflows(self, stages: Iterable[Stage]) -> bool:
+        """Whether they read state that had no room in registers. Without a barrier the compiler would move it there."""
+        left_out = self._layout.private - self._layout.in_registers
+        arrays = self._layout.program.arrays
+        return any(a.array in left_out and arrays[a.array].home is Home.STATE for stage in stages for a in reads(stage))
 
     def _is_scratch(self, number: int) -> bool:
         return self._layout.program.arrays[number].home is Home.SCRATCH
