@@ -38,6 +38,7 @@ class Traits(NamedTuple):
     lanes: int  # float32s that it works on at once, along the last axis of a nest
     stacked_products: bool  # whether a `Product` may have several rows or heads
     rereads_outputs: bool  # whether reading a single row back from an output is as cheap as from scratch
+    across_lanes: int = 4  # vector operations for each result of a reduction along the lanes
 
 
 class Home(Enum):

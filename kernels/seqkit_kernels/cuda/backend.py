@@ -14,7 +14,8 @@ from .source import WARP
 
 
 class CudaBackend:
-    traits = Traits(lanes=WARP, stacked_products=False, rereads_outputs=False)
+    # A sum across a warp is five shuffles and five additions.
+    traits = Traits(lanes=WARP, stacked_products=False, rereads_outputs=False, across_lanes=10)
 
     def __init__(self, driver: Driver) -> None:
         self.name, self.device = driver.name, Device(driver)

@@ -15,7 +15,7 @@ def scheduled(draft: Draft, traits: Traits, partial_sums: bool) -> Program:
     """Uses up `draft`. Only the lanes can change a forward bit, and what is saved for training does not move them."""
     refine(draft)
     tile(draft, partial_sums)  # before the lanes, which must not take an axis of heads because it looks long
-    choose_lanes(draft, traits.lanes)
+    choose_lanes(draft, traits)
     inline(draft)  # after them, so that a value is computed in the order of each statement that uses it
     arrange(draft, traits)
     return fuse(draft)

@@ -5,18 +5,18 @@ The choice is made for whole classes of axes, so that statements which feed each
 
 from collections import defaultdict
 
-from seqkit_kernels.program import SPAN, Home, Statement
+from seqkit_kernels.program import SPAN, Home, Statement, Traits
 
 from .axes import Axis, Classes
 from .draft import Draft, accesses, placement, weight, with_loops
 
 # In vector operations.
 _GATHER = 4  # for a vector whose elements lie apart
-_ACROSS_LANES = 4  # for each result of a reduction along the lanes
 _TURN = 1  # for starting the loop over the lanes
 
 
-def choose_lanes(draft: Draft, lanes: int) -> None:
+def choose_lanes(draft: Draft, traits: Traits) -> None:
+    lanes = traits.lanes
     classes, statements, fixed = Classes(draft, for_layout=True), list(draft.statements()), _fixed_arrays(draft)
 
     def cost(phase: str, statement: Statement, loop: int) -> float:
@@ -27,7 +27,7 @@ def choose_lanes(draft: Draft, lanes: int) -> None:
                 copied = phase in ("step", "replay") and draft.arrays[access.array].home in (Home.SHARED, Home.SEQUENCE)
                 gathers += 1 / SPAN if copied else 1  # see `storage.py`
         across = statement.reduction is not None and statement.reduction.axis == loop
-        return (-(-size // lanes) + _TURN + _ACROSS_LANES * across) * lanes / size + _GATHER * gathers
+        return (-(-size // lanes) + _TURN + traits.across_lanes * across) * lanes / size + _GATHER * gathers
 
     totals, weights = defaultdict[Axis, float](float), defaultdict[Axis, float](float)
     ranks: dict[Axis, int] = {}
