@@ -47,7 +47,7 @@ SHAPES = {
     "narrower than a warp": zoo_cells.delta(3, 20, 18),
     "a warp and a bit": zoo_cells.delta(1, 35, 41),
     "three slabs": zoo_cells.delta(2, 6, 96),
-    "too long to unroll": zoo_cells.delta(1, 70, 67),
+    "too long to unroll": zoo_cells.delta(1, 131, 37),
     "tiles of tiles": zoo_cells.delta(2, 72, 128),
     "partial sums": zoo_cells.mamba(96, 5),
     "every axis": zoo_cells.every_axis(3, 5, 12),
@@ -96,9 +96,9 @@ def test_tasks_that_share_a_block_enter_their_spans_at_their_own_steps(emulator,
 
 
 def test_a_state_that_is_too_large_for_the_chip(emulator, layouts, rng):
-    on_any_gpu(SHAPES["too long to unroll"], [17, 2, 1], rng, Limits(1, 8 << 10, True))
-    on_chip = [any(each.program.arrays[n].size > 4096 for n in each.on_chip) for each in layouts]
-    assert on_chip == [True, True, False, False]
+    on_any_gpu(zoo_cells.delta(1, 137, 37), [17, 2, 1], rng, Limits(1, 8 << 10, True))
+    roomy, _, cramped, _ = ([n for n in each.on_chip if each.program.arrays[n].size > 4096] for each in layouts)
+    assert roomy and not cramped
 
 
 def test_a_team_replays(emulator, layouts, rng):

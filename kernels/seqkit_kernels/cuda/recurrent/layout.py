@@ -27,9 +27,10 @@ _TILES = {
 }
 _SHORT_STEP = 5  # nests, and two for each product
 _LONG_STEP_REGISTERS = 64  # that a longer step takes from the weights
-_STATE_REGISTERS = 96  # 4-byte words of a thread, in a program without products
-_REPLAY_REGISTERS = 72  # more, which only a replay uses, and a step has for its own values
-_MOST_TURNS = 64  # of a nest's statements that are unrolled for the sake of registers
+# The 4-byte words of a thread that arrays may have in a program without products, by whether it replays. A step that
+# loads a history needs more for its own values, and has those of the arrays that only the replay uses.
+_ARRAY_REGISTERS = {False: {"step": 136}, True: {"step": 96, "replay": 72}}
+_MOST_TURNS = 128  # of a nest's statements that are unrolled for the sake of registers
 
 
 class Weights(NamedTuple):
@@ -226,7 +227,7 @@ class Layout:
         self.private = private_arrays(self.spreads.values(), self.abreast) & set(self._stored) if self.solo else set()
         long = _touched(nest for nest, spread in self.spreads.items() if spread.turns(self.abreast) > _MOST_TURNS)
         self.in_registers, in_step = set[int](), _touched(self.program.step)
-        rooms = {"step": _STATE_REGISTERS, "replay": _REPLAY_REGISTERS}
+        rooms = dict(_ARRAY_REGISTERS[self.replays])
         for number in self._hot:
             array, phase = self.program.arrays[number], "step" if number in in_step else "replay"
             words = parts(array.size, self.abreast) * parts(array.dtype.itemsize, 4)
