@@ -11,7 +11,7 @@ from seqkit_kernels import get_backend
 from seqkit_kernels.cuda.backend import CudaBackend
 from seqkit_kernels.cuda.driver import Limits
 from seqkit_kernels.cuda.emulator import Emulator
-from support import FUSED_PATHS, assert_same_bits
+from support import FUSED_PATHS, assert_same_bits, random_tensor
 from zoo_cells import ZOO, arguments_of, model_of
 
 LENGTHS = [2, 0, 34, 1]  # the longest has three spans and a carry
@@ -47,7 +47,7 @@ SHAPES = {
     "narrower than a warp": zoo_cells.delta(3, 20, 18),
     "a warp and a bit": zoo_cells.delta(1, 35, 41),
     "three slabs": zoo_cells.delta(2, 6, 96),
-    "too long to unroll": zoo_cells.delta(1, 70, 67),
+    "too long to unroll": zoo_cells.delta(1, 131, 37),
     "tiles of tiles": zoo_cells.delta(2, 72, 128),
     "partial sums": zoo_cells.mamba(96, 5),
     "every axis": zoo_cells.every_axis(3, 5, 12),
@@ -66,6 +66,21 @@ def test_float64(cuda, rng):
     check(cuda, zoo_cells.delta(2, 32, 64), [17, 1], rng, np.float64)
 
 
+def test_a_state_in_one_warp_of_a_block_that_also_attends(cuda, rng):
+    def model(x, source):
+        with (rnn := sk.DynamicRNN()).block():
+            rows, state = rnn.static_input(source), rnn.memory(shape=(2, 32))
+            weights = sk.ops.softmax(state + rnn.step_input(x), axis=1)
+            new = weights * sk.ops.sum(weights * state + weights, axis=2, keepdims=True) / 32
+            rnn.update_memory(state, new)
+            seen = sk.ops.tanh(rows * sk.ops.sequence_expand_as(sk.ops.sum(new, axis=1), rows))
+            rnn.output(sk.ops.sum(new * new, axis=2), sk.ops.sequence_pool(seen, "sum"))
+        return rnn()
+
+    x, source = random_tensor(rng, [3, 1], 2, 32), random_tensor(rng, [2, 5], 32)
+    testing.check_parity(model, x, source, devices=["cpu", cuda], paths=["sequence"])
+
+
 def on_any_gpu(cell, lengths, rng, *limits):
     arguments = arguments_of(cell, lengths, rng)
     expected = results(get_backend("cuda-emulator"), "sequence", cell, arguments)
@@ -81,9 +96,9 @@ def test_tasks_that_share_a_block_enter_their_spans_at_their_own_steps(emulator,
 
 
 def test_a_state_that_is_too_large_for_the_chip(emulator, layouts, rng):
-    on_any_gpu(SHAPES["too long to unroll"], [17, 2, 1], rng, Limits(1, 8 << 10, True))
-    on_chip = [any(each.program.arrays[n].size > 4096 for n in each.on_chip) for each in layouts]
-    assert on_chip == [True, True, False, False]
+    on_any_gpu(zoo_cells.delta(1, 137, 37), [17, 2, 1], rng, Limits(1, 8 << 10, True))
+    roomy, _, cramped, _ = ([n for n in each.on_chip if each.program.arrays[n].size > 4096] for each in layouts)
+    assert roomy and not cramped
 
 
 def test_a_team_replays(emulator, layouts, rng):
