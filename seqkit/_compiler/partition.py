@@ -4,7 +4,7 @@ It does when many small products become one large one, or when an op cannot be f
 where its values need never be stored for every step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,17 @@ class Plan:
     static: frozenset[int]  # values with an item per sequence, which `per_step` and `after` must repeat
     obstacles: list[tuple[Node, str]]  # what keeps the loop from being fused
     kernels: dict[Any, Any] = field(default_factory=dict)  # by device and the gradients wanted
+
+    @cached_property
+    def passing_bytes(self) -> int:
+        """What is stored for each step before and after the loop; 0 if the outputs are about as large anyway."""
+
+        def size(numbers: Iterable[int]) -> int:
+            return sum(row_size(self.block.specs[n]) * self.block.specs[n].dtype.itemsize for n in numbers)
+
+        made = [number for node in self.per_step + self.after if not node.op.gives_view for number in node.outputs]
+        passing = size({*made, *self.loop.outputs}.difference(self.block.outputs))
+        return passing if passing > 2 * size(self.block.outputs) else 0
 
     @cached_property
     def loop_inputs(self) -> list[int] | None:

@@ -62,7 +62,7 @@ class Function:
     Outputs take the rows and LoD of the first input that has a LoD; or, if `per_sequence` is set, they have one row
     for each of its innermost sequences.
 
-    In a block, a function that feeds no memory runs once, after the compiled loop, on the rows of all steps, so it
+    In a block, a function that feeds no memory runs after the compiled loop, on the rows of many steps at once, so it
     must treat each row, or each sequence, by itself. One that feeds a memory runs at each step, and the loop then
     runs op by op. To change only a gradient, use `sk.custom_gradient`, which stays in the compiled loop.
     """

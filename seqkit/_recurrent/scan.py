@@ -18,7 +18,7 @@ from .._core.lod import SymbolicLoD
 from .._core.mode import mode
 from .._core.op import Op, Spec, common_backend
 from .._core.tensor import LoDTensor, constant
-from .run import Schedule, run_plan, run_stepwise
+from .run import Schedule, run_in_windows, run_stepwise
 
 PATHS = ("auto", "batch", "sequence", "reference")
 _DTYPE = attrgetter("_dtype")
@@ -135,7 +135,7 @@ class Scan(Op):
         if schedule.path == "reference":
             outputs, finals, segments = run_stepwise(block, schedule, items)
         else:
-            outputs, finals, segments = run_plan(self.planned.plan, schedule, items)
+            outputs, finals, segments = run_in_windows(self.planned.plan, schedule, items)
         results = []
         for y in outputs:
             if self.innermost:

@@ -110,3 +110,31 @@ def test_a_wide_embedding_is_still_projected_for_many_steps_at_once():
     ids = sk.LoDTensor(np.ones((3, 1), "int64"), [3])
     rnn = block(lambda h, word: (ops.tanh(h + dense(table(word))), h), [8], [ids])
     assert "matmul" in rnn.explain().split("Fused")[0]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_inference_stores_a_window_of_what_its_products_make(reverse, rng, monkeypatch):
+    monkeypatch.setattr("seqkit._recurrent.run.windows._WINDOW_BYTES", 1 << 20)
+    monkeypatch.setattr(memory, "_POOL_BYTES", 0)
+    monkeypatch.setattr(memory, "_pool", {})
+    (x,), wide, narrow = rows(rng, [700, 0, 3, 2000], (4,)), nn.Dense(2048), nn.Dense(2)
+
+    def run():
+        with (rnn := sk.DynamicRNN(reverse=reverse)).block():
+            h = rnn.memory(shape=[2048])
+            rnn.update_memory(h, new := ops.tanh(0.5 * h + wide(rnn.step_input(x)) + rnn.step_idx / 1000))
+            rnn.output(narrow(new))
+        return rnn(), rnn.final(h)
+
+    whole = run()
+    with sk.no_grad():
+        run()
+        tracemalloc.start()
+        try:
+            in_windows, peak = run(), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 2703 * 2048 * 4 / 5
+    for got, expected in zip(in_windows, whole, strict=True):
+        assert got.recursive_sequence_lengths() == expected.recursive_sequence_lengths()
+        assert got.numpy().tobytes() == expected.numpy().tobytes()

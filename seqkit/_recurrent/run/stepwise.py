@@ -86,10 +86,10 @@ def run_stepwise(block: Block, schedule: Schedule, inputs: Sequence[LoDTensor]) 
     steps = Segments(lengths) if block.stop else schedule.steps
     starts = steps.offsets[1:] - 1 if schedule.reverse else steps.offsets[:-1]
     items = [(starts[ids] + (-step if schedule.reverse else step), ys) for step, (ids, ys) in enumerate(taken)]
-    return Results(_in_order(items), _in_order(ended), steps)
+    return Results(in_order(items), in_order(ended), steps)
 
 
-def _in_order(parts: list[tuple[np.ndarray, list[LoDTensor]]]) -> list[LoDTensor]:
+def in_order(parts: list[tuple[np.ndarray, list[LoDTensor]]]) -> list[LoDTensor]:
     """Whole tensors from parts, each of which says where its items belong."""
     order = np.concatenate([places for places, _ in parts]).argsort()
     return [take(join(pieces), order) for pieces in zip(*(tensors for _, tensors in parts), strict=True)]
