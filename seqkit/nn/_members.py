@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain
 from types import BuiltinFunctionType, MappingProxyType, ModuleType, NoneType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +34,7 @@ _BOOKKEEPING = frozenset(
     ["_added", "_cleared", "_dtype", "_growing", "_input_shapes", "_loaded", "_loaded_early", "output_shapes"]
 )
 _SCALARS = frozenset([NoneType, bool, int, float, str])  # most values, and whole vocabularies, are ruled out by these
+_MANY, _DATA_DEPTH = 32, 3  # deep enough for records with lists in them
 
 
 class Holder:
@@ -104,12 +106,42 @@ def _collect(items: Iterable[tuple[Any, Any]], prefix: str, seen: set[int], foun
             found.members.append((f"{prefix}{key}", value))
             _collect(_candidates(value), f"{prefix}{key}.", seen, found, records)
         elif role is COLLECTION:
-            if not _SCALARS.issuperset(map(type, value.values() if isinstance(value, dict) else value[:])):
+            if not _holds_only_data(value):
                 _collect(items_of(value), f"{prefix}{key}.", seen, found, records)
         elif role is RECORD:
-            records.append((f"{prefix}{key}.", value))
+            if not (isinstance(value, deque) and _holds_only_data(value)):
+                records.append((f"{prefix}{key}.", value))
         elif role is OPAQUE or (value._leaf() if isinstance(value, LoDTensor) else value.dtype == object):
             found.others.append((f"{prefix}{key}", value))
+
+
+def _holds_only_data(holder: Collection[object]) -> bool:
+    """Optimisers search at every step, so a table, history or data set in a model is not walked item by item."""
+    values = list(_reader(holder.__class__)(holder))
+    return _SCALARS.issuperset(map(type, values)) if len(values) < _MANY else _are_data(values, _DATA_DEPTH)
+
+
+def _reader(kind: type) -> Callable[[Any], Iterable[object]]:
+    return kind.values if issubclass(kind, dict) else list.__iter__ if issubclass(kind, list) else iter
+
+
+def _are_data(values: list[Any], depth: int) -> bool:
+    """False also where it would take a closer look to tell."""
+    for kind in set(map(type, values)):
+        if (role := role_of(kind)) is INERT:
+            continue
+        alike = [value for value in values if type(value) is kind]
+        if issubclass(kind, np.ndarray):
+            plain = np.dtype(object) not in {array.dtype for array in alike}
+        elif role is COLLECTION or issubclass(kind, deque):
+            plain = depth > 0 and _are_data(list(chain.from_iterable(map(_reader(kind), alike))), depth - 1)
+        elif role is RECORD and kind is not MappingProxyType:
+            plain = depth > 0 and _are_data(list(map(object.__getstate__, alike)), depth - 1)
+        else:
+            plain = False
+        if not plain:
+            return False
+    return True
 
 
 def _candidates(layer: Holder) -> list[tuple[str, Any]]:

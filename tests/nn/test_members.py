@@ -14,6 +14,7 @@ import pytest
 
 import seqkit as sk
 from seqkit import nn, ops, optim
+from seqkit.nn import _members
 
 X = sk.LoDTensor(np.ones((3, 4), "float32"), [2, 1])
 GLOBAL = types.SimpleNamespace(dense=nn.Dense(4))
@@ -96,6 +97,27 @@ def test_a_layer_in_a_slot_is_found():
 def test_an_attribute_names_a_layer_that_a_namespace_holds_too():
     head = nn.Dense(1, bias=False).setup([4])
     assert list(holding(parts=Parts(head), head=head).state_dict()) == ["head.weight"]
+
+
+ITEMS = {
+    "itself": lambda value: value,
+    "pair": lambda value: ("word", value),
+    "dataclass": Parts,
+    "slots": SlimParts,
+    "namespace of lists": lambda value: types.SimpleNamespace(tokens=[value]),
+    "dict": lambda value: {"label": value},
+}
+
+
+@pytest.mark.parametrize("hold", [list, collections.deque, lambda items: dict(enumerate(items))])
+@pytest.mark.parametrize("case", ITEMS)
+def test_data_in_a_model_is_not_walked_item_by_item_yet_hides_no_parameter(case, hold, monkeypatch):
+    data, walked, collect = [ITEMS[case](np.zeros(1) if i % 2 else i) for i in range(100)], [], _members._collect
+    monkeypatch.setattr(_members, "_collect", lambda *arguments: walked.append(collect(*arguments)))
+    assert holding(data=hold(data)).parameters() == [] and len(walked) == 1
+    assert len(holding(data=hold([*data, ITEMS[case](nn.Parameter([1.0]))])).parameters()) == 1
+    with pytest.raises(TypeError, match="reached only through"):
+        holding(data=hold([*data, ITEMS[case](np.array([nn.Dense(1)]))])).parameters()
 
 
 def through_helper(dense):
