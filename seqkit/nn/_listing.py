@@ -25,11 +25,11 @@ class ParameterList(list[Parameter]):
     def __init__(self, parameters: Iterable[Parameter] = (), unbuilt: Iterable[Layer] = ()) -> None:
         super().__init__(parameters)
         self._unbuilt, self._has_grown = list(unbuilt), False
-        self._listed = self[:] if self._unbuilt else []  # so that one which the user removes stays out
+        self._listed = list.copy(self) if self._unbuilt else []  # so that one which the user removes stays out
 
     def _grow(self) -> None:
         for layer in [layer for layer in self._unbuilt if not layer._has_yet_to_build()]:
-            listed, waiting = set(map(id, self._listed + self[:])), set(map(id, self._unbuilt))
+            listed, waiting = set(map(id, self._listed + list.copy(self))), set(map(id, self._unbuilt))
             made = [parameter for parameter in layer._own_parameters() if id(parameter) not in listed]
             self.extend(made)
             self._has_grown |= bool(made)
@@ -38,13 +38,22 @@ class ParameterList(list[Parameter]):
                 each for each in layer._layers().values() if each._has_yet_to_build() and id(each) not in waiting
             ]
 
-    def __iter__(self) -> Iterator[Parameter]:
+    def _note_reading(self) -> None:
         _unclaimed.update({id(layer): layer for layer in self._unbuilt if layer._has_yet_to_build()})
+
+    def __iter__(self) -> Iterator[Parameter]:
+        self._note_reading()
         return super().__iter__()
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            self._note_reading()
+        return super().__getitem__(index)
 
     def extend(self, more: Iterable[Parameter]) -> None:
         if isinstance(more, ParameterList):
-            self._unbuilt, self._listed, more = self._unbuilt + more._unbuilt, self._listed + more._listed, more[:]
+            self._unbuilt, self._listed = self._unbuilt + more._unbuilt, self._listed + more._listed
+            more = list.copy(more)
         super().extend(more)
 
     def copy(self) -> ParameterList:
@@ -61,7 +70,7 @@ class ParameterList(list[Parameter]):
         return ParameterList(earlier) + self if self._unbuilt and isinstance(earlier, list) else NotImplemented
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (ParameterList, (self[:],), vars(self)) if self._unbuilt else (list, (self[:],))
+        return (ParameterList, (list.copy(self),), vars(self)) if self._unbuilt else (list, (list.copy(self),))
 
 
 def claim(layers: Iterable[Layer], parameters: Iterable[Parameter]) -> Layers:

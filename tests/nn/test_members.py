@@ -243,6 +243,7 @@ LISTS = {
 COPIES = {
     "list": lambda a, b: list(nn.Sequential(a, b).parameters()),
     "filtered": lambda a, b: (p for p in nn.Sequential(a, b).parameters() if p.requires_grad),
+    "slice": lambda a, b: nn.Sequential(a, b).parameters()[:],
     "chained": lambda a, b: itertools.chain(a.parameters(), b.parameters()),
     "sum of lists": lambda a, b: list(a.parameters()) + list(b.parameters()),
 }
