@@ -202,7 +202,8 @@ class Layer(Holder):
         """
         refuse_hidden(f"{type(self).__name__}.parameters", self, found := self._search())
         layers = [self, *(member for _, member in found.members if isinstance(member, Layer))]
-        return ParameterList(_parameters_in(found), filter(Layer._has_yet_to_build, layers))
+        uncalled = [self] if self.output_shapes is None else []
+        return ParameterList(_parameters_in(found), filter(Layer._has_yet_to_build, layers), uncalled)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of the values of every parameter and running statistic, by dotted name."""
@@ -309,7 +310,7 @@ def members_of(who: str, model: Any) -> Layer:
 
 
 def _lists_that_grow(who: str, model: Any) -> Iterator[ParameterList]:
-    if isinstance(model, ParameterList) and (model._unbuilt or model._has_grown):
+    if isinstance(model, ParameterList) and (model._may_grow() or model._has_grown):
         yield model
     if isinstance(model, list | tuple | dict):
         for _, item in items_of(model):

@@ -22,17 +22,30 @@ _unclaimed = Layers()
 class ParameterList(list[Parameter]):
     """A list of parameters. Given to an optimiser, it gains those that its layers make later."""
 
-    def __init__(self, parameters: Iterable[Parameter] = (), unbuilt: Iterable[Layer] = ()) -> None:
+    def __init__(
+        self, parameters: Iterable[Parameter] = (), unbuilt: Iterable[Layer] = (), uncalled: Iterable[Layer] = ()
+    ) -> None:
         super().__init__(parameters)
         self._unbuilt, self._has_grown = list(unbuilt), False
-        self._listed = list.copy(self) if self._unbuilt else []  # so that one which the user removes stays out
+        self._uncalled = list(uncalled)  # models whose first call may make layers that they do not have yet
+        self._listed = list.copy(self) if self._may_grow() else []  # so that one which the user removes stays out
+
+    def _may_grow(self) -> bool:
+        return bool(self._unbuilt or self._uncalled)
+
+    def _gain_from(self, layer: Layer) -> None:
+        listed = set(map(id, self._listed + list.copy(self)))
+        if made := [parameter for parameter in layer._own_parameters() if id(parameter) not in listed]:
+            self.extend(made)
+            self._listed, self._has_grown = self._listed + made, True
 
     def _grow(self) -> None:
+        for layer in self._uncalled:
+            self._gain_from(layer)
+        self._uncalled = [layer for layer in self._uncalled if layer.output_shapes is None]
         for layer in [layer for layer in self._unbuilt if not layer._has_yet_to_build()]:
-            listed, waiting = set(map(id, self._listed + list.copy(self))), set(map(id, self._unbuilt))
-            made = [parameter for parameter in layer._own_parameters() if id(parameter) not in listed]
-            self.extend(made)
-            self._has_grown |= bool(made)
+            self._gain_from(layer)
+            waiting = set(map(id, self._unbuilt))
             self._unbuilt = [each for each in self._unbuilt if each is not layer]
             self._unbuilt += [
                 each for each in layer._layers().values() if each._has_yet_to_build() and id(each) not in waiting
@@ -53,7 +66,7 @@ class ParameterList(list[Parameter]):
     def extend(self, more: Iterable[Parameter]) -> None:
         if isinstance(more, ParameterList):
             self._unbuilt, self._listed = self._unbuilt + more._unbuilt, self._listed + more._listed
-            more = list.copy(more)
+            self._uncalled, more = self._uncalled + more._uncalled, list.copy(more)
         super().extend(more)
 
     def copy(self) -> ParameterList:
@@ -67,7 +80,7 @@ class ParameterList(list[Parameter]):
         return self.copy().__iadd__(more) if isinstance(more, list) else NotImplemented
 
     def __radd__(self, earlier: Any) -> ParameterList:
-        return ParameterList(earlier) + self if self._unbuilt and isinstance(earlier, list) else NotImplemented
+        return ParameterList(earlier) + self if self._may_grow() and isinstance(earlier, list) else NotImplemented
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (ParameterList, (list.copy(self),), vars(self)) if self._unbuilt else (list, (list.copy(self),))

@@ -261,6 +261,26 @@ def test_so_does_its_copy(twin):
     assert len(trains(*twin((*layers, optim.Adam(nn.Sequential(*layers).parameters()))))) == 7
 
 
+class MakesItsHeadInForward(nn.Layer):
+    head = None
+
+    def forward(self, x):
+        self.head = self.head or nn.Dense(x.shape[1])
+        return self.head(x)
+
+
+def test_it_trains_a_layer_that_the_first_call_makes():
+    first, second = partly_built()[0], MakesItsHeadInForward()
+    assert len(trains(first, second, optim.Adam([first.weight] + second.parameters()))) == 3  # noqa: RUF005
+
+
+def test_it_trains_a_cell_that_is_replaced_before_the_first_call():
+    first, second = partly_built()
+    optimizer = optim.Adam(first.parameters() + second.parameters())
+    second[0].cells[0] = nn.RNNCell(4)
+    assert len(trains(first, second, optimizer)) == 6
+
+
 def test_a_parameter_that_is_taken_out_of_the_list_stays_out():
     layers = partly_built()
     (parameters := nn.Sequential(*layers).parameters()).pop()
