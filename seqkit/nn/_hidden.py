@@ -115,6 +115,8 @@ def _behind(start: Any, seen: set[int], owners: set[int]) -> Iterator[list[Layer
             if members:
                 yield members
             queue.extend((other, steps + 1) for _, other in inner.others)
+            if role is not LAYER and callable(value):
+                queue.append((_followed(value, ["__call__"]), steps))
 
 
 def _parts(value: Any) -> list[Any] | None:
@@ -172,6 +174,10 @@ def _followed(value: Any, path: list[str]) -> Any:
         if isinstance(value, LoDTensor):
             break
         inner = inspect.getattr_static(value, name, None)
+        if isinstance(inner, classmethod):
+            return MethodType(inner.__func__, value if inspect.isclass(value) else type(value))
+        if isinstance(inner, staticmethod):
+            return inner.__func__
         if inspect.ismodule(value) or inspect.isclass(value):
             value = inner
         elif name in (attributes := attributes_of(value)):

@@ -127,6 +127,22 @@ def through_helper(dense):
     return lambda x: helper(x)
 
 
+def with_methods(dense):
+    class Helpers:
+        def __call__(self, x):
+            return dense(x)
+
+        @staticmethod
+        def static(x):
+            return dense(x)
+
+        @classmethod
+        def of_class(cls, x):
+            return dense(x)
+
+    return Helpers
+
+
 def in_class(dense):
     return type("Shared", (nn.Layer,), {"dense": dense})()
 
@@ -147,6 +163,9 @@ HIDING = {
     "method": lambda dense: nn.Sequential(dense.__call__),
     "partial": lambda dense: nn.Sequential(functools.partial(dense)),
     "callable object": lambda dense: nn.Sequential(Plain(dense)),
+    "__call__'s closure": lambda dense: nn.Sequential(with_methods(dense)()),
+    "static method": lambda dense: (lambda kind: nn.Sequential(lambda x: kind.static(x)))(with_methods(dense)),
+    "class method": lambda dense: (lambda kind: nn.Sequential(lambda x: kind.of_class(x)))(with_methods(dense)),
     "object's method": lambda dense: nn.Sequential(Plain(dense).__call__),
 }
 USES = {
