@@ -145,7 +145,7 @@ def _are_data(values: list[Any], depth: int) -> bool:
 
 
 def _candidates(layer: Holder) -> list[tuple[str, Any]]:
-    attributes = attributes_of(layer).items()
+    attributes = (attributes_of(layer) if type(layer) is layer.__class__ else vars(layer).copy()).items()  # a proxy
     return [item for item in attributes if type(item[1]) not in _SCALARS and item[0] not in _BOOKKEEPING]
 
 

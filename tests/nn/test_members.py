@@ -8,6 +8,7 @@ import itertools
 import logging
 import pickle
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -84,6 +85,11 @@ def test_a_layer_in_any_holder_with_names_is_found(name, hold, tmp_path):
     sk.load(tmp_path / "file", holding(parts=hold(loaded := nn.Dense(1))))
     assert list(model.state_dict()) == [f"{name}.weight", f"{name}.bias"]
     assert loaded.bias.item() == -3 and not head.training
+
+
+def test_a_layer_behind_a_proxy_is_found():
+    dense = nn.Dense(4).setup([4])
+    assert list(holding(head=weakref.proxy(dense)).state_dict()) == ["head.weight", "head.bias"]
 
 
 def test_a_layer_in_a_slot_is_found():
