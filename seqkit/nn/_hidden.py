@@ -16,7 +16,19 @@ import numpy as np
 from .._core.errors import bad_type
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
-from ._members import COLLECTION, INERT, LAYER, PARAMETER, RECORD, Found, attributes_of, is_ours, role_of, search
+from ._members import (
+    COLLECTION,
+    INERT,
+    LAYER,
+    PARAMETER,
+    RECORD,
+    Found,
+    attributes_of,
+    is_ours,
+    role_of,
+    search,
+    source_of,
+)
 
 if TYPE_CHECKING:
     from ._layer import Layer
@@ -55,10 +67,10 @@ def _hidden_in(model: Layer, found: Found) -> list[_Hidden]:
     held = {id(member): name for name, member in [*found.members, ("", model)]}
     hidden = []
     for name, value, kind in _suspects(model, found):
-        if isinstance(value, LoDTensor) and not isinstance(value, Parameter):
+        if isinstance(value, LoDTensor) and not isinstance(value, Parameter) and id(source_of(value)) not in held:
             refusal = (
                 f"the tensor {name!r} requires a gradient but is no parameter, so it would be neither trained nor "
-                "saved. Make it an nn.Parameter, or keep its .detach() if it is only data."
+                "saved. Make it an nn.Parameter, after any scaling, or keep its .detach() if it is only data."
             )
             hidden.append(_Hidden(refusal, []))
         owners = {key for key, owner in held.items() if not owner or name.startswith(f"{owner}.")}

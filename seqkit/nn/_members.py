@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .._core.parameter import Parameter
+from .._core.tape import Record
 from .._core.tensor import LoDTensor
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ _BOOKKEEPING = frozenset(
     ["_added", "_cleared", "_dtype", "_growing", "_input_shapes", "_loaded", "_loaded_early", "output_shapes"]
 )
 _SCALARS = frozenset([NoneType, bool, int, float, str])  # most values, and whole vocabularies, are ruled out by these
+_FEW_OPS = 8
 _MANY, _DATA_DEPTH = 32, 3  # deep enough for records with lists in them
 
 
@@ -111,8 +114,27 @@ def _collect(items: Iterable[tuple[Any, Any]], prefix: str, seen: set[int], foun
         elif role is RECORD:
             if not (isinstance(value, deque) and _holds_only_data(value)):
                 records.append((f"{prefix}{key}.", value))
-        elif role is OPAQUE or (value._leaf() if isinstance(value, LoDTensor) else value.dtype == object):
+        elif role is OPAQUE or (_is_trainable(value) if isinstance(value, LoDTensor) else value.dtype == object):
             found.others.append((f"{prefix}{key}", value))
+
+
+def _is_trainable(x: LoDTensor) -> bool:
+    return x._leaf() is not None or source_of(x) is not None
+
+
+def source_of(x: LoDTensor) -> Parameter | None:
+    """The parameter `p`, if `x` is such as `p * 0.1`: of its size, and a few ops from it and from constants alone."""
+    edge = x._edge
+    for _ in range(_FEW_OPS):
+        if edge is None or not isinstance(record := edge[0], Record):
+            break
+        if len(edges := [each for each in record.edges if each]) != 1:
+            break
+        (edge,) = edges
+        for source, _ in record.versions:
+            if isinstance(source, Parameter) and source._leaf() is edge[0]:
+                return source if x._lod is None and math.prod(source.shape) == math.prod(x.shape) else None
+    return None
 
 
 def _holds_only_data(holder: Collection[object]) -> bool:

@@ -238,6 +238,19 @@ def test_a_trainable_tensor_is_refused(hold):
         optim.SGD(holding(w=hold(sk.LoDTensor([1.0], requires_grad=True))))
 
 
+@pytest.mark.parametrize("scale", [lambda w: w * 0.1, lambda w: (w - 0.5) / 3, lambda w: ops.reshape(w, (2, 1))])
+def test_so_is_what_was_computed_from_a_parameter_that_the_model_does_not_hold(scale):
+    weight = nn.Parameter([1.0, 2.0])
+    with pytest.raises(TypeError, match=r"'w'.*after any scaling"):
+        optim.SGD(holding(w=scale(weight)))
+    assert list(holding(raw=weight, w=scale(weight)).state_dict()) == ["raw"]
+
+
+def test_a_model_may_keep_the_results_of_another():
+    embedded, rows = nn.Embedding(5, 4)(sk.LoDTensor([1, 2])), nn.Dense(4)(X)
+    assert holding(embedded=embedded, rows=rows, pooled=ops.sum(rows)).parameters() == []
+
+
 def partly_built():
     return nn.Embedding(5, 4).setup(sk.LoDTensor([1])), nn.Sequential(nn.GRU(4), nn.Dense(2))
 
