@@ -65,7 +65,7 @@ def _outline(model: Layer, found: Found) -> int:
 
 def _hidden_in(model: Layer, found: Found) -> list[_Hidden]:
     held = {id(member): name for name, member in [*found.members, ("", model)]}
-    hidden = []
+    hidden = [_replaced(name) for name in sorted(set(model._contained).intersection(found.data))]
     for name, value, kind in _suspects(model, found):
         if isinstance(value, LoDTensor) and not isinstance(value, Parameter) and id(source_of(value)) not in held:
             refusal = (
@@ -77,7 +77,18 @@ def _hidden_in(model: Layer, found: Found) -> list[_Hidden]:
         hidden += [_judged(members, f"the {kind} {name!r}") for members in _behind(value, set(held), owners)]
     refused = any(each.refusal for each in hidden)
     vars(model)["_cleared"] = None if refused else (_outline(model, found), bool(hidden))
+    if not refused:
+        layers = {"", *(name for name, member in found.members if not isinstance(member, Parameter))}
+        vars(model)["_contained"] = tuple(name for name in held.values() if name.rpartition(".")[0] not in layers)
     return hidden
+
+
+def _replaced(name: str) -> _Hidden:
+    refusal = (
+        f"{name!r} was a parameter, and the tensor or array in its place would be neither trained nor saved. "
+        "Change a parameter's values with .assign(values), or give an nn.Parameter."
+    )
+    return _Hidden(refusal, [])
 
 
 def _judged(members: list[Layer | Parameter], place: str) -> _Hidden:

@@ -51,6 +51,7 @@ class Layer(Holder):
     _loaded_must_match = False  # whether they are all that a loading without `strict` may have matched
     _loaded_early: tuple[str, ...] = ()  # parameters that were loaded before `build`, which may initialise them
     _cleared: tuple[int, bool] | None = None  # what the last search for hidden layers found; see `_hidden`
+    _contained: tuple[str, ...] = ()  # the parameters that it found in lists and such, where `__setattr__` is no guard
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | Layer | None):

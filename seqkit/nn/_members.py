@@ -33,7 +33,17 @@ OPAQUE = "opaque"  # might lead to a layer, but cannot name it: a set, a functio
 _MAPPINGS, _SEQUENCES = (dict, UserDict, MappingProxyType), (tuple, deque, UserList)
 _PLAIN = (NoneType, int, float, complex, str, bytes, range, type, ModuleType, BuiltinFunctionType, np.generic, np.dtype)
 _BOOKKEEPING = frozenset(
-    ["_added", "_cleared", "_dtype", "_growing", "_input_shapes", "_loaded", "_loaded_early", "output_shapes"]
+    [
+        "_added",
+        "_cleared",
+        "_contained",
+        "_dtype",
+        "_growing",
+        "_input_shapes",
+        "_loaded",
+        "_loaded_early",
+        "output_shapes",
+    ]
 )
 _SCALARS = frozenset([NoneType, bool, int, float, str])  # most values, and whole vocabularies, are ruled out by these
 _FEW_OPS = 8
@@ -49,6 +59,7 @@ class Found(NamedTuple):
 
     members: list[tuple[str, Layer | Parameter]]
     others: list[tuple[str, Any]]  # the opaque values, and the tensors that collect gradients without being parameters
+    data: list[str]  # the names of other tensors and arrays, unless there are many together
 
 
 def is_ours(value: Any) -> bool:
@@ -92,7 +103,7 @@ def items_of(holder: Any) -> Iterable[tuple[Any, Any]]:
 
 def search(root: object) -> Found:
     """Records come last, so a member that attributes, lists, tuples and dicts lead to has its name from those."""
-    found, seen, records = Found([], []), {id(root)}, [("", root)]
+    found, seen, records = Found([], [], []), {id(root)}, [("", root)]
     for prefix, holder in records:
         _collect(_candidates(holder) if isinstance(holder, Holder) else items_of(holder), prefix, seen, found, records)
     return found
@@ -116,6 +127,8 @@ def _collect(items: Iterable[tuple[Any, Any]], prefix: str, seen: set[int], foun
                 records.append((f"{prefix}{key}.", value))
         elif role is OPAQUE or (_is_trainable(value) if isinstance(value, LoDTensor) else value.dtype == object):
             found.others.append((f"{prefix}{key}", value))
+        else:
+            found.data.append(f"{prefix}{key}")
 
 
 def _is_trainable(x: LoDTensor) -> bool:

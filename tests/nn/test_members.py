@@ -56,6 +56,19 @@ def test_only_a_parameter_replaces_a_parameter(value):
     assert dense.weight is weight
 
 
+@pytest.mark.parametrize("value", [lambda w: w * 0.5, lambda w: w.detach(), np.array])
+@pytest.mark.parametrize("kind", [dict, types.SimpleNamespace])
+def test_one_that_was_replaced_in_a_container_is_refused_at_the_next_use(kind, value):
+    optimizer = optim.SGD(model := holding(parts=kind(w=(weight := nn.Parameter([1.0])))))
+    parts = model.parts if kind is dict else vars(model.parts)
+    parts["w"] = value(weight)
+    for use in (optimizer.step, model.state_dict):
+        with pytest.raises(TypeError, match=r"'parts\.w'"):
+            use()
+    parts["w"] = nn.Parameter([2.0])
+    assert list(model.state_dict()) == ["parts.w"]
+
+
 def test_a_parameter_may_be_tied_or_removed():
     first, second = nn.Dense(4).setup([4]), nn.Dense(4).setup([4])
     second.weight, second.bias = first.weight, None
