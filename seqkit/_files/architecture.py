@@ -3,6 +3,7 @@
 A user's class counts as the layer of seqkit's that it derives from, if any, and its own name is not recorded.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -129,4 +130,6 @@ def _differences(name: str, saved: Record | None, ours: Record | None) -> Iterat
 
 
 def _same(option: str, there: Any, here: Any) -> bool:
+    if isinstance(there, float) and isinstance(here, float):  # one may have been through ONNX, which has float32
+        return math.isclose(there, here, rel_tol=2**-23)
     return not set(there).isdisjoint(here) if option == "axis" else there == here

@@ -76,6 +76,7 @@ ALIKE = {
     "renamed activation": lambda: (Holder(main=nn.Dense(4), f=nn.Softmax()), Holder(main=nn.Dense(4), g=nn.Softmax())),
     "no activation": lambda: (nn.Dense(4), nn.Dense(4, "identity")),
     "centred": lambda: (nn.SequenceConv(4), nn.SequenceConv(4, padding_start=-1)),
+    "epsilon in float32": lambda: (nn.LayerNorm(float(np.float32(1e-5))), nn.LayerNorm(1e-5)),
     "momentum": lambda: (nn.BatchNorm(), nn.BatchNorm(0.5)),
     "initial slope": lambda: (nn.PReLU(), nn.PReLU(slope=0.1)),
     "axis from the back": lambda: (after_dense(nn.Softmax(1)), after_dense(nn.Softmax(-1))),
