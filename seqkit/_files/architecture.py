@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import nn
+from .. import nn, ops
 from ..nn._tracing import state_shapes, state_size_of
 
 Record = dict[str, Any]
 """A layer's `class` and options, as JSON has them."""
+
+_ACTIVATIONS = (ops.gelu, ops.log_sigmoid, ops.relu, ops.sigmoid, ops.silu, ops.softplus, ops.tanh)
 
 
 def _attributes(*names: str) -> Callable[[Any], Record]:
@@ -59,7 +61,13 @@ def _recurrent(layer: nn.Recurrent) -> Record:
 def _sequential(layer: nn.Sequential) -> Record:
     """Steps without values are recorded here, in their order, since no name in the file says where they were."""
     steps = [step for step in layer.layers if not _changes_nothing(step)]
-    return {"steps": [_record(step) if _is_plain_step(step) else None for step in steps]}
+    return {"steps": list(map(_step, steps))}
+
+
+def _step(step: Any) -> Record | None:
+    if any(step is function for function in _ACTIVATIONS):
+        return {"class": "Activation", "name": step.__name__, "slope": None}
+    return _record(step) if _is_plain_step(step) else None
 
 
 def _changes_nothing(step: object) -> bool:

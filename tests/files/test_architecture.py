@@ -64,6 +64,8 @@ DIFFERENT = {
     "whole pool": lambda: (after_conv(nn.Pool2D("max")), after_conv(nn.Pool2D("max", 2)), IMAGES, "size"),
     "axis": lambda: (after_conv(nn.Softmax(1)), after_conv(nn.Softmax()), IMAGES, "axis"),
     "step": lambda: (after_dense(nn.Activation("relu")), after_dense(nn.Activation("tanh")), ROWS, "name"),
+    "op as a step": lambda: (after_dense(ops.gelu), after_dense(ops.silu), ROWS, "name 'gelu'"),
+    "op for a layer": lambda: (after_dense(nn.Activation("relu")), after_dense(ops.tanh), ROWS, "name 'relu'"),
     "dropped step": lambda: (after_dense(nn.Softmax()), after_dense(nn.Dropout(0.1)), ROWS, "2 steps"),
     "added function": lambda: (after_dense(), after_dense(ops.tanh), ROWS, "1 steps"),
 }
