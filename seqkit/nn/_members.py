@@ -165,7 +165,7 @@ def _are_data(values: list[Any], depth: int) -> bool:
     for kind in set(map(type, values)):
         if (role := role_of(kind)) is INERT:
             continue
-        alike = [value for value in values if type(value) is kind]
+        alike: list[Any] = [value for value in values if type(value) is kind]
         if issubclass(kind, np.ndarray):
             plain = np.dtype(object) not in {array.dtype for array in alike}
         elif role is COLLECTION or issubclass(kind, deque):
