@@ -61,7 +61,10 @@ def _recurrent(layer: nn.Recurrent) -> Record:
 def _sequential(layer: nn.Sequential) -> Record:
     """Steps without values are recorded here, in their order, since no name in the file says where they were."""
     steps = [step for step in layer.layers if not _changes_nothing(step)]
-    return {"steps": list(map(_step, steps))}
+    first_uses: dict[int, int] = {}  # a layer's values have its first place as their name, however often it is used
+    with_values = [(i, step) for i, step in enumerate(steps) if isinstance(step, nn.Layer) and step._own_parameters()]
+    repeats = [[i, first] for i, step in with_values if (first := first_uses.setdefault(id(step), i)) != i]
+    return {"steps": list(map(_step, steps)), "repeats": repeats}
 
 
 def _step(step: Any) -> Record | None:

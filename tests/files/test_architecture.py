@@ -25,6 +25,11 @@ def after_conv(*steps):
     return nn.Sequential(nn.Conv2D(2, 1), *steps)
 
 
+def repeating(step):
+    layers = nn.Dense(4), nn.Dense(4)
+    return nn.Sequential(*layers, layers[step])
+
+
 class MyLSTM(nn.LSTM):
     pass
 
@@ -66,6 +71,7 @@ DIFFERENT = {
     "step": lambda: (after_dense(nn.Activation("relu")), after_dense(nn.Activation("tanh")), ROWS, "name"),
     "op as a step": lambda: (after_dense(ops.gelu), after_dense(ops.silu), ROWS, "name 'gelu'"),
     "op for a layer": lambda: (after_dense(nn.Activation("relu")), after_dense(ops.tanh), ROWS, "name 'relu'"),
+    "repeated step": lambda: (repeating(0), repeating(1), ROWS, "repeats"),
     "dropped step": lambda: (after_dense(nn.Softmax()), after_dense(nn.Dropout(0.1)), ROWS, "2 steps"),
     "added function": lambda: (after_dense(), after_dense(ops.tanh), ROWS, "1 steps"),
 }
