@@ -3,16 +3,19 @@
 A user's class counts as the layer of seqkit's that it derives from, if any, and its own name is not recorded.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from .. import nn
+from .. import nn, ops
 from ..nn._tracing import state_shapes, state_size_of
 
 Record = dict[str, Any]
 """A layer's `class` and options, as JSON has them."""
+
+_ACTIVATIONS = (ops.gelu, ops.log_sigmoid, ops.relu, ops.sigmoid, ops.silu, ops.softplus, ops.tanh)
 
 
 def _attributes(*names: str) -> Callable[[Any], Record]:
@@ -58,7 +61,16 @@ def _recurrent(layer: nn.Recurrent) -> Record:
 def _sequential(layer: nn.Sequential) -> Record:
     """Steps without values are recorded here, in their order, since no name in the file says where they were."""
     steps = [step for step in layer.layers if not _changes_nothing(step)]
-    return {"steps": [_record(step) if _is_plain_step(step) else None for step in steps]}
+    first_uses: dict[int, int] = {}  # a layer's values have its first place as their name, however often it is used
+    with_values = [(i, step) for i, step in enumerate(steps) if isinstance(step, nn.Layer) and step._own_parameters()]
+    repeats = [[i, first] for i, step in with_values if (first := first_uses.setdefault(id(step), i)) != i]
+    return {"steps": list(map(_step, steps)), "repeats": repeats}
+
+
+def _step(step: Any) -> Record | None:
+    if any(step is function for function in _ACTIVATIONS):
+        return {"class": "Activation", "name": step.__name__, "slope": None}
+    return _record(step) if _is_plain_step(step) else None
 
 
 def _changes_nothing(step: object) -> bool:
@@ -129,4 +141,6 @@ def _differences(name: str, saved: Record | None, ours: Record | None) -> Iterat
 
 
 def _same(option: str, there: Any, here: Any) -> bool:
+    if isinstance(there, float) and isinstance(here, float):  # one may have been through ONNX, which has float32
+        return math.isclose(there, here, rel_tol=2**-23)
     return not set(there).isdisjoint(here) if option == "axis" else there == here

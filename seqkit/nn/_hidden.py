@@ -16,7 +16,19 @@ import numpy as np
 from .._core.errors import bad_type
 from .._core.parameter import Parameter
 from .._core.tensor import LoDTensor
-from ._members import COLLECTION, INERT, LAYER, PARAMETER, RECORD, Found, attributes_of, is_ours, role_of, search
+from ._members import (
+    COLLECTION,
+    INERT,
+    LAYER,
+    PARAMETER,
+    RECORD,
+    Found,
+    attributes_of,
+    is_ours,
+    role_of,
+    search,
+    source_of,
+)
 
 if TYPE_CHECKING:
     from ._layer import Layer
@@ -53,19 +65,30 @@ def _outline(model: Layer, found: Found) -> int:
 
 def _hidden_in(model: Layer, found: Found) -> list[_Hidden]:
     held = {id(member): name for name, member in [*found.members, ("", model)]}
-    hidden = []
+    hidden = [_replaced(name) for name in sorted(set(model._contained).intersection(found.data))]
     for name, value, kind in _suspects(model, found):
-        if isinstance(value, LoDTensor) and not isinstance(value, Parameter):
+        if isinstance(value, LoDTensor) and not isinstance(value, Parameter) and id(source_of(value)) not in held:
             refusal = (
                 f"the tensor {name!r} requires a gradient but is no parameter, so it would be neither trained nor "
-                "saved. Make it an nn.Parameter, or keep its .detach() if it is only data."
+                "saved. Make it an nn.Parameter, after any scaling, or keep its .detach() if it is only data."
             )
             hidden.append(_Hidden(refusal, []))
         owners = {key for key, owner in held.items() if not owner or name.startswith(f"{owner}.")}
         hidden += [_judged(members, f"the {kind} {name!r}") for members in _behind(value, set(held), owners)]
     refused = any(each.refusal for each in hidden)
     vars(model)["_cleared"] = None if refused else (_outline(model, found), bool(hidden))
+    if not refused:
+        layers = {"", *(name for name, member in found.members if not isinstance(member, Parameter))}
+        vars(model)["_contained"] = tuple(name for name in held.values() if name.rpartition(".")[0] not in layers)
     return hidden
+
+
+def _replaced(name: str) -> _Hidden:
+    refusal = (
+        f"{name!r} was a parameter, and the tensor or array in its place would be neither trained nor saved. "
+        "Change a parameter's values with .assign(values), or give an nn.Parameter."
+    )
+    return _Hidden(refusal, [])
 
 
 def _judged(members: list[Layer | Parameter], place: str) -> _Hidden:
@@ -115,6 +138,8 @@ def _behind(start: Any, seen: set[int], owners: set[int]) -> Iterator[list[Layer
             if members:
                 yield members
             queue.extend((other, steps + 1) for _, other in inner.others)
+            if role is not LAYER and callable(value):
+                queue.append((_followed(value, ["__call__"]), steps))
 
 
 def _parts(value: Any) -> list[Any] | None:
@@ -172,6 +197,10 @@ def _followed(value: Any, path: list[str]) -> Any:
         if isinstance(value, LoDTensor):
             break
         inner = inspect.getattr_static(value, name, None)
+        if isinstance(inner, classmethod):
+            return MethodType(inner.__func__, value if inspect.isclass(value) else type(value))
+        if isinstance(inner, staticmethod):
+            return inner.__func__
         if inspect.ismodule(value) or inspect.isclass(value):
             value = inner
         elif name in (attributes := attributes_of(value)):

@@ -51,6 +51,7 @@ class Layer(Holder):
     _loaded_must_match = False  # whether they are all that a loading without `strict` may have matched
     _loaded_early: tuple[str, ...] = ()  # parameters that were loaded before `build`, which may initialise them
     _cleared: tuple[int, bool] | None = None  # what the last search for hidden layers found; see `_hidden`
+    _contained: tuple[str, ...] = ()  # the parameters that it found in lists and such, where `__setattr__` is no guard
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | Layer | None):
@@ -202,7 +203,8 @@ class Layer(Holder):
         """
         refuse_hidden(f"{type(self).__name__}.parameters", self, found := self._search())
         layers = [self, *(member for _, member in found.members if isinstance(member, Layer))]
-        return ParameterList(_parameters_in(found), filter(Layer._has_yet_to_build, layers))
+        uncalled = [self] if self.output_shapes is None else []
+        return ParameterList(_parameters_in(found), filter(Layer._has_yet_to_build, layers), uncalled)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of the values of every parameter and running statistic, by dotted name."""
@@ -309,7 +311,7 @@ def members_of(who: str, model: Any) -> Layer:
 
 
 def _lists_that_grow(who: str, model: Any) -> Iterator[ParameterList]:
-    if isinstance(model, ParameterList) and (model._unbuilt or model._has_grown):
+    if isinstance(model, ParameterList) and (model._may_grow() or model._has_grown):
         yield model
     if isinstance(model, list | tuple | dict):
         for _, item in items_of(model):

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain
 from types import BuiltinFunctionType, MappingProxyType, ModuleType, NoneType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .._core.parameter import Parameter
+from .._core.tape import Record
 from .._core.tensor import LoDTensor
 
 if TYPE_CHECKING:
@@ -30,9 +33,21 @@ OPAQUE = "opaque"  # might lead to a layer, but cannot name it: a set, a functio
 _MAPPINGS, _SEQUENCES = (dict, UserDict, MappingProxyType), (tuple, deque, UserList)
 _PLAIN = (NoneType, int, float, complex, str, bytes, range, type, ModuleType, BuiltinFunctionType, np.generic, np.dtype)
 _BOOKKEEPING = frozenset(
-    ["_added", "_cleared", "_dtype", "_growing", "_input_shapes", "_loaded", "_loaded_early", "output_shapes"]
+    [
+        "_added",
+        "_cleared",
+        "_contained",
+        "_dtype",
+        "_growing",
+        "_input_shapes",
+        "_loaded",
+        "_loaded_early",
+        "output_shapes",
+    ]
 )
 _SCALARS = frozenset([NoneType, bool, int, float, str])  # most values, and whole vocabularies, are ruled out by these
+_FEW_OPS = 8
+_MANY, _DATA_DEPTH = 32, 3  # deep enough for records with lists in them
 
 
 class Holder:
@@ -44,6 +59,7 @@ class Found(NamedTuple):
 
     members: list[tuple[str, Layer | Parameter]]
     others: list[tuple[str, Any]]  # the opaque values, and the tensors that collect gradients without being parameters
+    data: list[str]  # the names of other tensors and arrays, unless there are many together
 
 
 def is_ours(value: Any) -> bool:
@@ -87,7 +103,7 @@ def items_of(holder: Any) -> Iterable[tuple[Any, Any]]:
 
 def search(root: object) -> Found:
     """Records come last, so a member that attributes, lists, tuples and dicts lead to has its name from those."""
-    found, seen, records = Found([], []), {id(root)}, [("", root)]
+    found, seen, records = Found([], [], []), {id(root)}, [("", root)]
     for prefix, holder in records:
         _collect(_candidates(holder) if isinstance(holder, Holder) else items_of(holder), prefix, seen, found, records)
     return found
@@ -104,16 +120,67 @@ def _collect(items: Iterable[tuple[Any, Any]], prefix: str, seen: set[int], foun
             found.members.append((f"{prefix}{key}", value))
             _collect(_candidates(value), f"{prefix}{key}.", seen, found, records)
         elif role is COLLECTION:
-            if not _SCALARS.issuperset(map(type, value.values() if isinstance(value, dict) else value[:])):
+            if not _holds_only_data(value):
                 _collect(items_of(value), f"{prefix}{key}.", seen, found, records)
         elif role is RECORD:
-            records.append((f"{prefix}{key}.", value))
-        elif role is OPAQUE or (value._leaf() if isinstance(value, LoDTensor) else value.dtype == object):
+            if not (isinstance(value, deque) and _holds_only_data(value)):
+                records.append((f"{prefix}{key}.", value))
+        elif role is OPAQUE or (_is_trainable(value) if isinstance(value, LoDTensor) else value.dtype == object):
             found.others.append((f"{prefix}{key}", value))
+        else:
+            found.data.append(f"{prefix}{key}")
+
+
+def _is_trainable(x: LoDTensor) -> bool:
+    return x._leaf() is not None or source_of(x) is not None
+
+
+def source_of(x: LoDTensor) -> Parameter | None:
+    """The parameter `p`, if `x` is such as `p * 0.1`: of its size, and a few ops from it and from constants alone."""
+    edge = x._edge
+    for _ in range(_FEW_OPS):
+        if edge is None or not isinstance(record := edge[0], Record):
+            break
+        if len(edges := [each for each in record.edges if each]) != 1:
+            break
+        (edge,) = edges
+        for source, _ in record.versions:
+            if isinstance(source, Parameter) and source._leaf() is edge[0]:
+                return source if x._lod is None and math.prod(source.shape) == math.prod(x.shape) else None
+    return None
+
+
+def _holds_only_data(holder: Collection[object]) -> bool:
+    """Optimisers search at every step, so a table, history or data set in a model is not walked item by item."""
+    values = list(_reader(holder.__class__)(holder))
+    return _SCALARS.issuperset(map(type, values)) if len(values) < _MANY else _are_data(values, _DATA_DEPTH)
+
+
+def _reader(kind: type) -> Callable[[Any], Iterable[object]]:
+    return kind.values if issubclass(kind, dict) else list.__iter__ if issubclass(kind, list) else iter
+
+
+def _are_data(values: list[Any], depth: int) -> bool:
+    """False also where it would take a closer look to tell."""
+    for kind in set(map(type, values)):
+        if (role := role_of(kind)) is INERT:
+            continue
+        alike: list[Any] = [value for value in values if type(value) is kind]
+        if issubclass(kind, np.ndarray):
+            plain = np.dtype(object) not in {array.dtype for array in alike}
+        elif role is COLLECTION or issubclass(kind, deque):
+            plain = depth > 0 and _are_data(list(chain.from_iterable(map(_reader(kind), alike))), depth - 1)
+        elif role is RECORD and kind is not MappingProxyType:
+            plain = depth > 0 and _are_data(list(map(object.__getstate__, alike)), depth - 1)
+        else:
+            plain = False
+        if not plain:
+            return False
+    return True
 
 
 def _candidates(layer: Holder) -> list[tuple[str, Any]]:
-    attributes = attributes_of(layer).items()
+    attributes = (attributes_of(layer) if type(layer) is layer.__class__ else vars(layer).copy()).items()  # a proxy
     return [item for item in attributes if type(item[1]) not in _SCALARS and item[0] not in _BOOKKEEPING]
 
 

@@ -25,6 +25,11 @@ def after_conv(*steps):
     return nn.Sequential(nn.Conv2D(2, 1), *steps)
 
 
+def repeating(step):
+    layers = nn.Dense(4), nn.Dense(4)
+    return nn.Sequential(*layers, layers[step])
+
+
 class MyLSTM(nn.LSTM):
     pass
 
@@ -64,6 +69,9 @@ DIFFERENT = {
     "whole pool": lambda: (after_conv(nn.Pool2D("max")), after_conv(nn.Pool2D("max", 2)), IMAGES, "size"),
     "axis": lambda: (after_conv(nn.Softmax(1)), after_conv(nn.Softmax()), IMAGES, "axis"),
     "step": lambda: (after_dense(nn.Activation("relu")), after_dense(nn.Activation("tanh")), ROWS, "name"),
+    "op as a step": lambda: (after_dense(ops.gelu), after_dense(ops.silu), ROWS, "name 'gelu'"),
+    "op for a layer": lambda: (after_dense(nn.Activation("relu")), after_dense(ops.tanh), ROWS, "name 'relu'"),
+    "repeated step": lambda: (repeating(0), repeating(1), ROWS, "repeats"),
     "dropped step": lambda: (after_dense(nn.Softmax()), after_dense(nn.Dropout(0.1)), ROWS, "2 steps"),
     "added function": lambda: (after_dense(), after_dense(ops.tanh), ROWS, "1 steps"),
 }
@@ -76,6 +84,7 @@ ALIKE = {
     "renamed activation": lambda: (Holder(main=nn.Dense(4), f=nn.Softmax()), Holder(main=nn.Dense(4), g=nn.Softmax())),
     "no activation": lambda: (nn.Dense(4), nn.Dense(4, "identity")),
     "centred": lambda: (nn.SequenceConv(4), nn.SequenceConv(4, padding_start=-1)),
+    "epsilon in float32": lambda: (nn.LayerNorm(float(np.float32(1e-5))), nn.LayerNorm(1e-5)),
     "momentum": lambda: (nn.BatchNorm(), nn.BatchNorm(0.5)),
     "initial slope": lambda: (nn.PReLU(), nn.PReLU(slope=0.1)),
     "axis from the back": lambda: (after_dense(nn.Softmax(1)), after_dense(nn.Softmax(-1))),

@@ -8,12 +8,14 @@ import itertools
 import logging
 import pickle
 import types
+import weakref
 
 import numpy as np
 import pytest
 
 import seqkit as sk
 from seqkit import nn, ops, optim
+from seqkit.nn import _members
 
 X = sk.LoDTensor(np.ones((3, 4), "float32"), [2, 1])
 GLOBAL = types.SimpleNamespace(dense=nn.Dense(4))
@@ -54,6 +56,19 @@ def test_only_a_parameter_replaces_a_parameter(value):
     assert dense.weight is weight
 
 
+@pytest.mark.parametrize("value", [lambda w: w * 0.5, lambda w: w.detach(), np.array])
+@pytest.mark.parametrize("kind", [dict, types.SimpleNamespace])
+def test_one_that_was_replaced_in_a_container_is_refused_at_the_next_use(kind, value):
+    optimizer = optim.SGD(model := holding(parts=kind(w=(weight := nn.Parameter([1.0])))))
+    parts = model.parts if kind is dict else vars(model.parts)
+    parts["w"] = value(weight)
+    for use in (optimizer.step, model.state_dict):
+        with pytest.raises(TypeError, match=r"'parts\.w'"):
+            use()
+    parts["w"] = nn.Parameter([2.0])
+    assert list(model.state_dict()) == ["parts.w"]
+
+
 def test_a_parameter_may_be_tied_or_removed():
     first, second = nn.Dense(4).setup([4]), nn.Dense(4).setup([4])
     second.weight, second.bias = first.weight, None
@@ -85,6 +100,11 @@ def test_a_layer_in_any_holder_with_names_is_found(name, hold, tmp_path):
     assert loaded.bias.item() == -3 and not head.training
 
 
+def test_a_layer_behind_a_proxy_is_found():
+    dense = nn.Dense(4).setup([4])
+    assert list(holding(head=weakref.proxy(dense)).state_dict()) == ["head.weight", "head.bias"]
+
+
 def test_a_layer_in_a_slot_is_found():
     class Slotted(nn.Layer):
         __slots__ = ("head",)
@@ -98,11 +118,48 @@ def test_an_attribute_names_a_layer_that_a_namespace_holds_too():
     assert list(holding(parts=Parts(head), head=head).state_dict()) == ["head.weight"]
 
 
+ITEMS = {
+    "itself": lambda value: value,
+    "pair": lambda value: ("word", value),
+    "dataclass": Parts,
+    "slots": SlimParts,
+    "namespace of lists": lambda value: types.SimpleNamespace(tokens=[value]),
+    "dict": lambda value: {"label": value},
+}
+
+
+@pytest.mark.parametrize("hold", [list, collections.deque, lambda items: dict(enumerate(items))])
+@pytest.mark.parametrize("case", ITEMS)
+def test_data_in_a_model_is_not_walked_item_by_item_yet_hides_no_parameter(case, hold, monkeypatch):
+    data, walked, collect = [ITEMS[case](np.zeros(1) if i % 2 else i) for i in range(100)], [], _members._collect
+    monkeypatch.setattr(_members, "_collect", lambda *arguments: walked.append(collect(*arguments)))
+    assert holding(data=hold(data)).parameters() == [] and len(walked) == 1
+    assert len(holding(data=hold([*data, ITEMS[case](nn.Parameter([1.0]))])).parameters()) == 1
+    with pytest.raises(TypeError, match="reached only through"):
+        holding(data=hold([*data, ITEMS[case](np.array([nn.Dense(1)]))])).parameters()
+
+
 def through_helper(dense):
     def helper(x):
         return dense(x)
 
     return lambda x: helper(x)
+
+
+def with_methods(dense):
+    class Helpers:
+        def __call__(self, x):
+            return dense(x)
+
+        @staticmethod
+        def static(x):
+            return dense(x)
+
+        @classmethod
+        def of_class(cls, x):
+            return dense(x)
+
+    return Helpers
 
 
 def in_class(dense):
@@ -125,6 +182,9 @@ HIDING = {
     "method": lambda dense: nn.Sequential(dense.__call__),
     "partial": lambda dense: nn.Sequential(functools.partial(dense)),
     "callable object": lambda dense: nn.Sequential(Plain(dense)),
+    "__call__'s closure": lambda dense: nn.Sequential(with_methods(dense)()),
+    "static method": lambda dense: (lambda kind: nn.Sequential(lambda x: kind.static(x)))(with_methods(dense)),
+    "class method": lambda dense: (lambda kind: nn.Sequential(lambda x: kind.of_class(x)))(with_methods(dense)),
     "object's method": lambda dense: nn.Sequential(Plain(dense).__call__),
 }
 USES = {
@@ -191,6 +251,19 @@ def test_a_trainable_tensor_is_refused(hold):
         optim.SGD(holding(w=hold(sk.LoDTensor([1.0], requires_grad=True))))
 
 
+@pytest.mark.parametrize("scale", [lambda w: w * 0.1, lambda w: (w - 0.5) / 3, lambda w: ops.reshape(w, (2, 1))])
+def test_so_is_what_was_computed_from_a_parameter_that_the_model_does_not_hold(scale):
+    weight = nn.Parameter([1.0, 2.0])
+    with pytest.raises(TypeError, match=r"'w'.*after any scaling"):
+        optim.SGD(holding(w=scale(weight)))
+    assert list(holding(raw=weight, w=scale(weight)).state_dict()) == ["raw"]
+
+
+def test_a_model_may_keep_the_results_of_another():
+    embedded, rows = nn.Embedding(5, 4)(sk.LoDTensor([1, 2])), nn.Dense(4)(X)
+    assert holding(embedded=embedded, rows=rows, pooled=ops.sum(rows)).parameters() == []
+
+
 def partly_built():
     return nn.Embedding(5, 4).setup(sk.LoDTensor([1])), nn.Sequential(nn.GRU(4), nn.Dense(2))
 
@@ -221,6 +294,7 @@ LISTS = {
 COPIES = {
     "list": lambda a, b: list(nn.Sequential(a, b).parameters()),
     "filtered": lambda a, b: (p for p in nn.Sequential(a, b).parameters() if p.requires_grad),
+    "slice": lambda a, b: nn.Sequential(a, b).parameters()[:],
     "chained": lambda a, b: itertools.chain(a.parameters(), b.parameters()),
     "sum of lists": lambda a, b: list(a.parameters()) + list(b.parameters()),
 }
@@ -236,6 +310,26 @@ def test_an_optimiser_of_a_partly_built_models_parameters_trains_all_of_it(case)
 def test_so_does_its_copy(twin):
     layers = partly_built()
     assert len(trains(*twin((*layers, optim.Adam(nn.Sequential(*layers).parameters()))))) == 7
+
+
+class MakesItsHeadInForward(nn.Layer):
+    head = None
+
+    def forward(self, x):
+        self.head = self.head or nn.Dense(x.shape[1])
+        return self.head(x)
+
+
+def test_it_trains_a_layer_that_the_first_call_makes():
+    first, second = partly_built()[0], MakesItsHeadInForward()
+    assert len(trains(first, second, optim.Adam([first.weight] + second.parameters()))) == 3  # noqa: RUF005
+
+
+def test_it_trains_a_cell_that_is_replaced_before_the_first_call():
+    first, second = partly_built()
+    optimizer = optim.Adam(first.parameters() + second.parameters())
+    second[0].cells[0] = nn.RNNCell(4)
+    assert len(trains(first, second, optimizer)) == 6
 
 
 def test_a_parameter_that_is_taken_out_of_the_list_stays_out():
