@@ -77,7 +77,7 @@ class Addresses:
         if layout.period and access.array in layout.on_chip:
             return self.column(access)
         # Apart from the thread's own indices, those of an unrolled loop become constants in the instructions.
-        ours, loops = (
+        ours, looping = (
             _sum(
                 0,
                 (
@@ -88,7 +88,7 @@ class Addresses:
             )
             for serial in (False, True)
         )
-        return f"({self.start(access, row)} + ({ours}))[{loops}]"
+        return f"({self.start(access, row)} + ({ours}))[{looping}]"
 
     def in_first_tiles(self, target: Access) -> list[str]:
         """The conditions for storing it. Every tile computes what depends on none of them, and the first stores it."""
