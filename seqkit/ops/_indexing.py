@@ -85,20 +85,32 @@ def _positions(index: Any, size: int) -> np.ndarray:
 
 
 def _is_single(index: Any) -> bool:
-    return not isinstance(index, slice) and np.ndim(index) == 0
+    return type(index) is int or (not isinstance(index, slice) and np.ndim(index) == 0)
 
 
 def _is_everything(index: Any) -> bool:
     return isinstance(index, slice) and index == slice(None)
 
 
+def _columns(index: Any, size: int) -> range | np.ndarray:
+    """`_positions`, but as a range for a number, a slice or neighbours."""
+    if isinstance(index, slice):
+        return range(size)[index]
+    if type(index) is int and -size <= index < size:
+        return range(index % size, index % size + 1)
+    chosen = _positions(index, size)
+    if (np.diff(chosen) != 1).any():
+        return chosen
+    return range(chosen[0], chosen[-1] + 1) if len(chosen) else range(0)
+
+
 def _select_columns(x: LoDTensor, axis: int, index: Any) -> LoDTensor:
-    chosen = _positions(index, x.shape[axis])
-    if (np.diff(chosen) == 1).all():
-        start = int(chosen[0]) if len(chosen) else 0
+    chosen = _columns(index, x.shape[axis])
+    if isinstance(chosen, range) and (chosen.step == 1 or len(chosen) < 2):
+        start = chosen.start if chosen else 0
         y = apply(Split(axis, ((start, start + len(chosen)),)), x)[0]
-    elif isinstance(index, slice):
-        y = apply(Slice(axis, range(*index.indices(x.shape[axis]))), x)
+    elif isinstance(chosen, range):
+        y = apply(Slice(axis, chosen), x)
     else:
         moved = _swap_with_last(x, axis)
         ids = dense.for_each_row(constant(chosen, chosen.dtype, x), moved, (*moved.shape[1:-1], len(chosen)))
@@ -126,7 +138,7 @@ def getitem(x: LoDTensor, key: Any) -> LoDTensor:
     dots = [at for at, index in enumerate(indices) if index is Ellipsis] or [len(indices)]
     if spare < 0 or len(dots) > 1:
         raise bad_index(f"too many indices for a tensor of shape {rules.show(x.shape)}.")
-    if len([index for index in named if not isinstance(index, slice) and np.ndim(index)]) > 1:
+    if len([index for index in named if not isinstance(index, slice | int) and np.ndim(index)]) > 1:
         raise bad_index("only one axis can be indexed by a list at a time; for one column per row use take_along_axis.")
     indices[dots[0] : dots[0] + 1] = [slice(None)] * spare
     axis = x.ndim

@@ -61,7 +61,7 @@ def check_parity(
     sequences = max([len(x) for x in inputs if isinstance(x, LoDTensor) and x.shape], default=1)
     report = Report(f"Parity with {'/'.join(runs[0])}")
 
-    def compare(run: Run, baseline: Run, words: str) -> None:
+    def compare(run: Run, baseline: Run, words: str, as_written: bool = False) -> None:
         for name, got in run.results.items():
             like, expected = run.tensors[name], baseline.results[name]
             relative = _RTOL.get(got.dtype, 0.0) if rtol is None else rtol
@@ -70,7 +70,11 @@ def check_parity(
                 if atol is not None:
                     allowed += atol * (sequences if "of parameter" in name else 1)
                 else:
-                    allowed += _rounding_allowance(name, run, baseline, allowed)
+                    allowance = _rounding_allowance(name, run, baseline, allowed)
+                    gross = errors_of(got, expected) > max(_GROSS, relative) * size_of(expected)
+                    if as_written and gross.any():  # or a fault that comes and goes would be its own excuse
+                        allowance = np.where(gross, _rounding_allowance(name, baseline, run, allowed), allowance)
+                    allowed += allowance
             comparison = Comparison(like, np.arange(got.size), got, expected, allowed)
             report._compare(f"{name} {words}", comparison)
             if atol is None and (passed := comparison.excess() <= 1).any():
@@ -95,7 +99,7 @@ def check_parity(
 
     baseline = start(*runs[0])
     for device, path in runs[1:]:
-        compare(start(device, path, baseline), baseline, f"on {device}/{path}")
+        compare(start(device, path, baseline), baseline, f"on {device}/{path}", as_written=path == "reference")
     return report._conclude("check_parity")
 
 

@@ -188,3 +188,17 @@ def test_a_given_tolerance_is_neither_scaled_nor_widened(x):
     assert "output 0" in passes(lambda x: OnOnePath(1.01, 1.01)(x) * 1e8, x, rtol=0.02, atol=0)
     fails(lambda x: OnOnePath(1.01)(x) * 1e8, x, words="output 0", rtol=0.005, atol=1)
     fails(other, x, words="", rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("paths", [["batch", "reference"], ["reference", "batch"]])
+def test_a_fault_that_last_bits_decide_does_not_pass_for_rounding(x, paths):
+    class Erratic(sk.Function):
+        def forward(self, ctx, x):
+            ctx.save((x.view(f"u{x.itemsize}") % 2 == 0) | (mode.path == "reference"))
+            return x.copy()
+
+        def backward(self, ctx, dy):
+            return dy * ctx.saved[0]
+
+    with pytest.raises(AssertionError, match="failed for the gradient of input 0"):
+        testing.check_parity(Erratic(), x, paths=paths)

@@ -70,7 +70,8 @@ class Layout:
         self.common_at = self.partials_at + PARTIAL_BYTES * max(map(_partial_rows, nests), default=0)
 
     def bytes(self, longest: _Count, slots: int) -> _Count:
-        return self.common.bytes(longest) + self.slot.bytes(longest) * slots + self.common_at
+        common, slot = self.common, self.slot
+        return longest * (common.ragged + slot.ragged * slots) + (self.common_at + common.single + slot.single * slots)
 
 
 def _partial_rows(nest: Nest) -> int:

@@ -174,8 +174,10 @@ class CpuLoop:
 
     def slots(self, count: int, longest: int, path: str) -> int:
         """How many sequences of a group advance together."""
+        if count == 1 or path == "sequence":
+            return 1
         room = _CACHED_STATES if path == "auto" and not self._weight_bytes else _SCRATCH_BYTES
-        return 1 if path == "sequence" else min(SLOTS, count, room // self._layout.slot.bytes(longest) or 1)
+        return min(SLOTS, count, room // self._layout.slot.bytes(longest) or 1)
 
     def __call__(
         self,
