@@ -16,8 +16,8 @@ A program knows nothing of gradients: a backward pass is another program, run th
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Literal, NamedTuple
 
@@ -247,6 +247,20 @@ def walk(value: Expression) -> Iterator[Expression]:
     yield value
     for each in operands(value):
         yield from walk(each)
+
+
+def substituted(value: Expression, change: Callable[[Load | Lookup], Expression]) -> Expression:
+    """`value` with each of its loads changed."""
+    match value:
+        case Load():
+            return change(value)
+        case Lookup():
+            return change(replace(value, row=substituted(value.row, change)))
+        case Apply():
+            return replace(value, operands=tuple(substituted(each, change) for each in value.operands))
+        case Check():
+            return replace(value, index=substituted(value.index, change))
+    return value
 
 
 def reads(work: Statement | Stage) -> list[Access]:

@@ -9,17 +9,14 @@ from seqkit_kernels.backend import Shape
 from seqkit_kernels.program import (
     RUN,
     Access,
-    Apply,
     Array,
-    Check,
     Expression,
     Home,
-    Load,
-    Lookup,
     Product,
     Program,
     Statement,
     reads,
+    substituted,
 )
 
 from ..._core.lowering import row_major
@@ -76,19 +73,6 @@ def weight(phase: str, statement: Statement) -> float:
     """Its elements for each step, roughly."""
     often = 1 if phase in ("step", "replay") else 1 / 16
     return math.prod(statement.sizes) * often * (1 if statement.run is None else _USUAL_RUN)
-
-
-def substituted(value: Expression, change: Callable[[Load | Lookup], Expression]) -> Expression:
-    match value:
-        case Load():
-            return change(value)
-        case Lookup():
-            return change(replace(value, row=substituted(value.row, change)))
-        case Apply():
-            return replace(value, operands=tuple(substituted(each, change) for each in value.operands))
-        case Check():
-            return replace(value, index=substituted(value.index, change))
-    return value
 
 
 def with_reads(value: Expression, change: Callable[[Access], Access]) -> Expression:

@@ -3,9 +3,21 @@
 import math
 from collections import Counter
 
-from seqkit_kernels.program import Access, Apply, Expression, Home, Load, Lookup, Statement, Zero, reads, walk
+from seqkit_kernels.program import (
+    Access,
+    Apply,
+    Expression,
+    Home,
+    Load,
+    Lookup,
+    Statement,
+    Zero,
+    reads,
+    substituted,
+    walk,
+)
 
-from .draft import Draft, Work, placement, restrided, substituted, with_reads
+from .draft import Draft, Work, placement, restrided, with_reads
 
 _LEAST_ELEMENTS = 128
 _MOST_OPERATIONS = 4  # about the cost of a store and a load that miss L1

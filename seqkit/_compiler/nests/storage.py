@@ -4,10 +4,21 @@ import math
 from functools import partial
 
 from seqkit_kernels.backend import Shape
-from seqkit_kernels.program import Access, Array, Expression, Home, Load, Lookup, Product, Statement, Traits
+from seqkit_kernels.program import (
+    Access,
+    Array,
+    Expression,
+    Home,
+    Load,
+    Lookup,
+    Product,
+    Statement,
+    Traits,
+    substituted,
+)
 
 from ..._core.lowering import row_major
-from .draft import Draft, Work, accesses, placement, restrided, substituted, weight, with_accesses
+from .draft import Draft, Work, accesses, placement, restrided, weight, with_accesses
 
 _LARGEST_COPY = 1 << 16  # elements that each task may keep in an order of its own
 _LEAST_USES = 4

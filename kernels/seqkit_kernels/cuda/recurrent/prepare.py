@@ -9,7 +9,6 @@ from ...program import (
     Access,
     Apply,
     Array,
-    Check,
     Expression,
     Home,
     Load,
@@ -21,6 +20,7 @@ from ...program import (
     Stage,
     Statement,
     reads,
+    substituted,
     walk,
     writes,
 )
@@ -52,21 +52,8 @@ def _scratch(arrays: list[Array], like: int, sizes: tuple[int, ...], run: int | 
     return Access(len(arrays) - 1, 0, _row_major(sizes))
 
 
-def _substituted(value: Expression, change: Callable[[Load | Lookup], Expression]) -> Expression:
-    match value:
-        case Load():
-            return change(value)
-        case Lookup():
-            return change(replace(value, row=_substituted(value.row, change)))
-        case Apply():
-            return replace(value, operands=tuple(_substituted(each, change) for each in value.operands))
-        case Check():
-            return replace(value, index=_substituted(value.index, change))
-    return value
-
-
 def _with_loads(nest: Nest, change: Callable[[Load | Lookup], Expression]) -> Nest:
-    return Nest(tuple(each._replace(value=_substituted(each.value, change)) for each in nest.statements))
+    return Nest(tuple(each._replace(value=substituted(each.value, change)) for each in nest.statements))
 
 
 def _bare_products(arrays: list[Array], stages: list[Stage]) -> list[Stage]:
