@@ -102,8 +102,12 @@ def test_the_longest_block_works():
 
 
 def test_a_block_with_more_arrays_than_a_cuda_kernel_takes(cuda):
+    with (rnn := sk.DynamicRNN()).block():
+        y = (h := rnn.memory(shape=[3])) + rnn.step_input(sk.LoDTensor(np.ones((4, 3), "f"), [1, 3], device=cuda))
+        rnn.update_memory(h, y)
+        rnn.output(*(y := -y for _ in range(600)))
     with pytest.raises(ValueError, match="at most 512"):
-        chain(sk.LoDTensor(np.ones((4, 3), "f"), [1, 3], requires_grad=True, device=cuda), 600)
+        rnn()
 
 
 def test_no_result_shares_memory_with_a_lod():
