@@ -232,7 +232,7 @@ def three_axes(shape: Shape, axis: int) -> Shape:
 
 equal = Map("equal", lambda a, b: f.equal(a, b))
 only_at = Map("max gradient", lambda dy, at, chosen: f.select(f.equal(at, chosen), dy, 0))
-_shared_out = Map("max gradient", lambda dy, hits, ties: f.select(f.equal(hits, 0), 0, dy / ties))
+shared_out = Map("max gradient", lambda dy, hits, ties: f.select(f.equal(hits, 0), 0, dy / ties))
 
 
 @dataclass(frozen=True)
@@ -261,7 +261,7 @@ class Reduce(Op):
             return [apply(Broadcast(saved.shapes[0]), dy)]
         x, y = saved.kept
         hits = astype(equal(x, self.again(x, y)), dy._dtype)
-        return [_shared_out(dy, hits, reduce("sum", hits, self.axis))]
+        return [shared_out(dy, hits, reduce("sum", hits, self.axis))]
 
     def again(self, x: LoDTensor, y: LoDTensor) -> LoDTensor:
         """The extreme `y`. A backward loop may compute `x` again, with other rounding, so it must search that."""

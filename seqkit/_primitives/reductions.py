@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seqkit_kernels import formula as f
 from seqkit_kernels.program import Kind
 
 from .._core.op import Gradients, Saved, apply
 from .._core.tensor import LoDTensor
-from .dense import Broadcast, Map, Reduce, astype, equal
-
-_equal_share = Map("max gradient", lambda dy, hits, ties: f.select(f.equal(hits, 0), 0, dy / ties))
+from .dense import Broadcast, Reduce, astype, equal, shared_out
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class PartOfExtreme(Reduce):
             return [apply(Broadcast(saved.shapes[0]), dy)]
         x, y = saved.kept
         hits = astype(equal(x, reduce_each(self.kind, self.again(x, y), self.axes[:-1])), dy._dtype)
-        return [_equal_share(dy, hits, reduce_each("sum", hits, self.axes))]
+        return [shared_out(dy, hits, reduce_each("sum", hits, self.axes))]
 
 
 def reduce_each(kind: Kind, x: LoDTensor, axes: Sequence[int]) -> LoDTensor:

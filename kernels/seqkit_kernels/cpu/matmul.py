@@ -10,7 +10,7 @@ from . import jobs, memory, threads
 from .codegen.code import Code, Lanes
 from .codegen.jit import Library, Native
 from .codegen.target import Target, host_target
-from .codegen.values import Val
+from .codegen.values import Val, transposed
 from .tiles import generate_product
 
 WORK_PER_THREAD = 1 << 18  # multiply-adds, some 6 microseconds; less is not worth handing over
@@ -71,11 +71,7 @@ def generate_packing(module: ir.Module, target: Target, dtype: np.dtype, panel: 
                 )
                 for i in range(count)
             ]
-            for _ in range(count.bit_length() - 1):
-                vectors = [
-                    half for a, b in zip(vectors, vectors[count // 2 :], strict=False) for half in a.interleave(b)
-                ]
-            for i, vector in enumerate(vectors):
+            for i, vector in enumerate(transposed(vectors)):
                 with code.when(k + i < depth):
                     put(vector, k + i, at)
     return code

@@ -98,13 +98,17 @@ def emit(code: Code, formula: Formula, args: Sequence[Val]) -> list[Val]:
     return [values[index] for index in formula.results]
 
 
+def neutral(kind: str, dtype: np.dtype) -> float:
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {"max": low, "min": high}.get(kind, 0)
+
+
 class RowReduction:
     """One running total per lane, then a fixed tree: an order that depends on the row's width alone."""
 
     def __init__(self, code: Code, kind: str, dtype: np.dtype, lanes: int | None) -> None:
         self._code, self._formula = code, COMBINE[kind]
-        low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        self._neutral = {"sum": 0, "max": low, "min": high}[kind]
+        self._neutral = neutral(kind, dtype)
         self._totals = code.variable(code.constant(self._neutral, dtype, lanes))
 
     def _combine(self, a: Val, b: Val) -> Val:

@@ -153,4 +153,11 @@ class Val:
         return value.wrap(self.builder.extract_element(value.ir, I32(0))) if value.lanes else value
 
 
+def transposed(rows: list[Val]) -> list[Val]:
+    """The columns of a square, in log2(n) rounds of interleaving."""
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [half for a, b in zip(rows, rows[len(rows) // 2 :], strict=False) for half in a.interleave(b)]
+    return rows
+
+
 Operand = Val | float

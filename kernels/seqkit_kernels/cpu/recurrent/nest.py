@@ -37,7 +37,7 @@ from ...program import (
     writes,
 )
 from ..codegen.code import Lanes, Variable
-from ..codegen.formulas import emit
+from ..codegen.formulas import emit, neutral
 from ..codegen.values import Val
 from . import vectors
 from .frame import Frame
@@ -139,7 +139,7 @@ class NestCode:
     def _neutral(self, statement: Statement, count: int) -> Val:
         assert statement.reduction is not None
         dtype = self._dtype(statement)
-        return self.code.constant(vectors.neutral(statement.reduction.kind, dtype), dtype, vectors.lanes_for(count))
+        return self.code.constant(neutral(statement.reduction.kind, dtype), dtype, vectors.lanes_for(count))
 
     def _neutral_chains(self, statement: Statement) -> list[Val]:
         return [self._neutral(statement, self.lanes)] * self.chains
@@ -286,7 +286,7 @@ class NestCode:
     def _add_to_partials(self, statement: Statement, piece: _Piece, chains: list[Val]) -> None:
         """Vector i of the last axis goes to chain `i % chains`, however the axis is cut into blocks."""
         assert statement.reduction is not None
-        terms, filler = self._terms(statement, piece), vectors.neutral(statement.reduction.kind, self._dtype(statement))
+        terms, filler = self._terms(statement, piece), neutral(statement.reduction.kind, self._dtype(statement))
         for first in range(0, piece.size, self.lanes):
             chain = (piece.offset + first) // self.lanes % self.chains
             parts = [vectors.part(term, first, self.lanes, filler) for term in terms]

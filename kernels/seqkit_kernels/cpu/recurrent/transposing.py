@@ -3,8 +3,7 @@
 from ...formula import FLOAT32
 from ...program import Access, Load, Nest, Statement, reads, writes
 from ..codegen.code import Lanes
-from ..codegen.values import Val
-from . import vectors
+from ..codegen.values import Val, transposed
 from .frame import Frame
 
 
@@ -31,5 +30,5 @@ def emit(frame: Frame, statement: Statement) -> None:
             return [corner + line * access.strides[axis] for line in range(count)]
 
         rows = [code.load(frame.address(source), at, dtype, Lanes(count)) for at in starts(source, 1 - along)]
-        for column, at in zip(vectors.transposed(rows), starts(target, along), strict=True):
+        for column, at in zip(transposed(rows), starts(target, along), strict=True):
             code.store(column, frame.address(target), at)

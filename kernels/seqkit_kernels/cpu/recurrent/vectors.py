@@ -1,6 +1,5 @@
 """Vectors of any length, at any stride; and sums across lanes."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -59,11 +58,6 @@ def part(vector: Val, first: int, count: int, filler: float) -> Val:
     return shuffled(vector, vector.like(filler), [min(lane, vector.lanes) for lane in range(first, first + count)])
 
 
-def neutral(kind: str, dtype: np.dtype) -> float:
-    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return {"max": low, "min": high}.get(kind, 0)
-
-
 def folded(vectors: Sequence[Val], combine: Callable[[Val, Val], Val]) -> Val:
     """Lane i is `vectors[i].fold(combine)`, to the bit; but L such results take L - 1 operations, not L log L."""
     count = group = len(vectors)
@@ -74,10 +68,3 @@ def folded(vectors: Sequence[Val], combine: Callable[[Val, Val], Val]) -> Val:
         pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors, group = [combine(shuffled(a, b, low), shuffled(a, b, high)) for a, b in pairs], half
     return vectors[0]
-
-
-def transposed(rows: list[Val]) -> list[Val]:
-    """The columns of a square, in log2(n) rounds of interleaving."""
-    for _ in range(len(rows).bit_length() - 1):
-        rows = [half for a, b in zip(rows, rows[len(rows) // 2 :], strict=False) for half in a.interleave(b)]
-    return rows
